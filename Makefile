@@ -37,5 +37,5 @@ export: .venv/installed-dev  ## Write prefnb/ from nbs/, and the table of settin
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev,bench,tensorboard,wandb]'
+	$(INSTALL) --editable '.[dev,bench,quantization,tensorboard,wandb]'
 	touch $@

@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 settings = parser["DEFAULT"]
+EXTRAS = ("dev", "bench", "quantization", "tensorboard", "wandb")
 
 
 def lines(key: str) -> list[str]:
@@ -17,7 +18,7 @@ def lines(key: str) -> list[str]:
 setup(
     version=settings["version"],
     install_requires=lines("requirements"),
-    extras_require={extra: lines(f"{extra}_requirements") for extra in ("dev", "bench", "tensorboard", "wandb")},
+    extras_require={extra: lines(f"{extra}_requirements") for extra in EXTRAS},
     entry_points={"console_scripts": lines("console_scripts")},
     # The recipes ship from where they are written, so there is no second copy to go stale.
     packages=[*find_packages(include=["prefnb", "prefnb.*"]), "prefnb.recipes"],

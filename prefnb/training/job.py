@@ -35,7 +35,8 @@ from prefnb.training.config import TrainingConfig
 from prefnb.training.course import model_identity
 from prefnb.training.loop import Loop, Memory, log
 from prefnb.training.optimizers import make_optimizer
-from prefnb.training.policy import Loaded, ReferenceSources, make_reference, widen
+from prefnb.training.policy import Loaded, widen
+from prefnb.training.reference import ReferenceSources, make_reference
 from prefnb.training.rows import place
 from prefnb.training.signals import Signals
 

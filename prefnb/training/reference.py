@@ -6,21 +6,27 @@
 __all__ = []
 
 # %% ../../nbs/training/03_reference.ipynb #c02
+import copy
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prefnb.data.config import cache_folder
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import ranks
 from prefnb.distributed.engine import Engine, Named
+from prefnb.distributed.sharded import whole_parameters
 from prefnb.errors import ConfigError, notify
+from prefnb.models.adapters import base_only, can_switch_off
 from prefnb.scoring.scores import Scores
-from prefnb.scoring.tables import FORMAT, Table, answer_keys
+from prefnb.scoring.tables import FORMAT, Table, answer_keys, digest
+from prefnb.training.policy import Loaded, _is_narrow
 from prefnb.training.steps import score_all
 
 Source = Callable[[], AbstractContextManager[Engine]]  # lends an engine that scores as the reference does
@@ -188,3 +194,81 @@ class LiveReference:
         self.engine.load_weights(saved)
         self.shadow = Shadow(self.engine)
         self.engine.load_weights(policy)
+
+# %% ../../nbs/training/03_reference.ipynb #c15
+class ReferenceSources:
+    """Finds a model that scores as the reference does."""
+
+    def __init__(self, policy: Loaded, engine: Engine, ref_model: Callable[[], Any], new_vectors: bool) -> None:
+        self.policy, self.engine, self.ref_model, self.new_vectors = policy, engine, ref_model, new_vectors
+        self.at_first, self.given = engine.checksum(), self._other(ref_model())
+        self.fingerprint, self.has_moved = (self.given or policy).fingerprint, False
+        self.weights = digest(self.given.digests) if self.given else None
+        sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in policy.model.parameters()]
+        few = 2 * sum(size for size, trains in sizes if trains) <= sum(size for size, _ in sizes)
+        self.shadow = Shadow(engine) if all(ranks.from_all(few)) and not self.given else None  # stages differ
+
+    def _other(self, source: Any) -> Loaded | None:
+        if isinstance(source, torch.nn.Module):
+            if any(map(_is_narrow, source.parameters())) and not any(map(_is_narrow, self.policy.model.parameters())):
+                source = copy.deepcopy(source).float()  # or its rounding would count as reward
+            elif self.engine.shards_model:
+                source = copy.deepcopy(source)
+        return None if source is None else Loaded(source, self.policy.args)
+
+    def _unmoved(self) -> bool:
+        return all(ranks.from_all(self.engine.checksum() == self.at_first))
+
+    def is_policy(self, fingerprint: str) -> bool:
+        """Whether the policy is still the model with that fingerprint. Once it has moved, asking costs nothing."""
+        if self.has_moved or self.new_vectors or self.policy.fingerprint != fingerprint:
+            return False
+        self.has_moved = not self._unmoved()
+        return not self.has_moved
+
+    def find(self, fingerprint: str) -> tuple[Source, bool]:
+        """A source, and whether it is certainly the model with that fingerprint."""
+        unmoved = self._unmoved()
+        if self.ref_model() is None and (unmoved or self.shadow):
+            return lambda: self._lend_policy(unmoved), unmoved and self.policy.fingerprint == fingerprint
+        if other := self._other(self.policy.name if self.ref_model() is None else self.ref_model()):
+            return lambda: self._lend(other), other.fingerprint == fingerprint
+        raise ConfigError(
+            "New rows need the reference model, but it has been trained in place. Set trainer.ref_model to the model "
+            "as it was (a name, a folder or a copy), or give these rows as eval_dataset before training."
+        )
+
+    @contextmanager
+    def _lend_policy(self, unmoved: bool) -> Iterator[Engine]:
+        with ExitStack() as stack:
+            if self.shadow and not unmoved:
+                stack.enter_context(self.shadow.swapped_in())
+            if self.new_vectors and can_switch_off(self.policy.model):
+                stack.enter_context(base_only(self.policy.model))
+            yield self.engine
+
+    @contextmanager
+    def _lend(self, other: Loaded) -> Iterator[Engine]:
+        home, engine = other.model.device, other.start([])
+        try:
+            yield engine
+        finally:
+            engine.close()
+            if other.name is None and not engine.shards_model:
+                other.model.to(home)
+
+
+def make_reference(sources: ReferenceSources, *, live: bool) -> FixedReference | LiveReference:
+    """The run's reference: a table, or with `live` a copy of the weights that follows the policy."""
+    given, sources.given = sources.given, None  # let go of it
+    if live:
+        following = LiveReference(sources.engine)
+        if given:
+            if given.digests.keys() != sources.policy.digests.keys() or sources.policy.args.train_regex:
+                raise ConfigError("sync_ref_model needs a ref_model with the policy's own parameters, or none.")
+            following.load_weights({name: w.to("cpu", copy=True).data for name, w in whole_parameters(given.model)})
+        return following
+    folder = cache_folder(sources.policy.args.cache_dir)
+    table: FixedReference = FixedReference(sources.fingerprint, folder, lambda: sources.find(table.fingerprint))
+    table.is_policy = lambda: sources.is_policy(table.fingerprint)
+    return table

@@ -8,21 +8,77 @@ __all__ = ['DataError', 'ConfigError', 'Interrupted']
 # %% ../nbs/00_errors.ipynb #c02
 import difflib
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+# %% ../nbs/00_errors.ipynb #c04
+T = TypeVar("T")
+HIDDEN = "***"
+_SECRET_NAME = re.compile(
+    r"(?i)(.*[-_.])?(password|passwd|passphrase|secret|credentials?|authorization|(api|access|secret|private|account)[-_]?key)"
+    r"|((.*[-_.])?(hub|hf|auth|api|access|session|bearer|refresh|github|wandb|sas)[-_]?)?token"
+)
+_SECRETS_IN_TEXT = [
+    re.compile(r"://[^\s/:@]*:([^\s/]+)@"),  # scheme://user:password@host
+    re.compile(r"://([^\s/:@]{16,})@"),  # scheme://token@host
+    re.compile(r"(?i)[?&][\w-]{0,40}(?:token|password|secret|signature|credential|key|\bsig)=([^\s&#'\"\\<>]+)"),
+    re.compile(r"\b(hf_[A-Za-z0-9]{30,})"),
+]
 
 
-class DataError(ValueError):
+def secrets_in(value: object) -> set[str]:
+    """The passwords and tokens in a text, or in settings of any depth."""
+    if isinstance(value, str):
+        return {found for pattern in _SECRETS_IN_TEXT for found in pattern.findall(value)} - {HIDDEN}
+    if isinstance(value, Mapping):
+        named = {item for name, item in value.items() if _is_secret(name, item)}
+        return (named - {HIDDEN}) | secrets_in(list(value.values()))
+    return set().union(*map(secrets_in, value)) if isinstance(value, list | tuple) else set()
+
+
+def _is_secret(name: object, value: object) -> bool:
+    return isinstance(value, str) and bool(value) and bool(_SECRET_NAME.fullmatch(str(name)))
+
+
+def redact(value: T, secrets: Iterable[str] = ()) -> T:
+    """A text, or settings of any depth, with `***` for each password and token, and for each of `secrets`."""
+    secrets = sorted(secrets, key=len, reverse=True)
+    result: Any = value
+    if isinstance(value, str):
+        for pattern in _SECRETS_IN_TEXT:
+            result = pattern.sub(_hidden, result)
+        for secret in secrets:
+            if len(secret) >= 6:  # a shorter one would match ordinary words
+                result = result.replace(secret, HIDDEN)
+    elif isinstance(value, Mapping):
+        result = {name: HIDDEN if _is_secret(name, item) else redact(item, secrets) for name, item in value.items()}
+    elif isinstance(value, list | tuple):
+        result = [redact(item, secrets) for item in value]
+    return cast(T, tuple(result) if isinstance(value, tuple) else result)
+
+
+def _hidden(found: re.Match[str]) -> str:
+    return found.string[found.start() : found.start(1)] + HIDDEN + found.string[found.end(1) : found.end()]
+
+# %% ../nbs/00_errors.ipynb #c07
+class _Redacted(ValueError):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*redact(args))
+
+# %% ../nbs/00_errors.ipynb #c08
+class DataError(_Redacted):
     """The data cannot be used as it is. The message names the file, the line and the field."""
 
 
-class ConfigError(ValueError):
+class ConfigError(_Redacted):
     """A setting is unknown, out of range, or at odds with another. The message names it."""
 
-# %% ../nbs/00_errors.ipynb #c04
+# %% ../nbs/00_errors.ipynb #c11
 class Interrupted(KeyboardInterrupt):
     """Training was told to stop. It has saved, and will go on from there."""
 
-# %% ../nbs/00_errors.ipynb #c06
+# %% ../nbs/00_errors.ipynb #c13
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error: the nearest known name, or all of them if they are few."""
     known = sorted(known)
@@ -30,7 +86,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
         return f" Did you mean {near[0]!r}?"
     return f" Choose from: {', '.join(known)}." if 0 < len(known) <= 24 else ""
 
-# %% ../nbs/00_errors.ipynb #c09
+# %% ../nbs/00_errors.ipynb #c16
 def notify(message: str) -> None:
     """Tell the user, in one line, about something that they did not ask for."""
-    logging.getLogger("prefnb").warning("prefnb: %s", message)
+    logging.getLogger("prefnb").warning("prefnb: %s", redact(message))

@@ -45,7 +45,9 @@ class DataConfig(Settings):
         None, 'Names for an unknown layout, as {"prompt": "question", ...}.'
     )
     on_bad_row: Literal["error", "skip"] = setting("error", "Stop at a broken row, or leave it out and count it.")
-    max_length: int | None = setting(1024, "Most tokens in a prompt with one answer. None: no limit.", at_least=2)
+    max_length: int | None = setting(
+        1024, "Most tokens in a prompt with one answer. None: the model's context.", at_least=2
+    )
     on_long_row: Literal["cut", "skip", "error"] = setting("cut", "What becomes of a row longer than max_length.")
     truncation_field: str | None = setting(
         None, 'What is cut first: "prompt", "answer" or a field of prompt_template. None: whichever is longer.'
@@ -74,8 +76,6 @@ class DataConfig(Settings):
         super().__post_init__()
         check_rampup(self.rampup_batch_size, self.global_batch_size)
         chosen = [name for name in ("truncation_field", "truncation_side") if getattr(self, name) is not None]
-        if self._limit() is None and (chosen or self.on_long_row != "cut"):
-            raise ConfigError(f"{[*chosen, 'on_long_row'][0]} has no effect with max_length=None: no row is too long.")
         if chosen and self.on_long_row != "cut":
             raise ConfigError(f"{chosen[0]} has no effect with on_long_row={self.on_long_row!r}: no row is cut.")
         known = ["prompt", "answer", *self._fields()]
@@ -100,7 +100,7 @@ PackingOrder = Literal["best_fit_decreasing", "first_fit_decreasing", "first_fit
 class SupervisedDataConfig(DataConfig):
     """The data settings of supervised fine-tuning."""
 
-    max_length: int | None = setting(2048, "Most tokens in an example. None: no limit.", at_least=2)
+    max_length: int | None = setting(2048, "Most tokens in an example. None: the model's context.", at_least=2)
     prompt_template: str | None = setting(
         None, 'Lays out fields of a row; the last is the answer. None: "{input} {output}" for rows with those fields.'
     )
@@ -120,6 +120,21 @@ class SupervisedDataConfig(DataConfig):
         return PromptTemplate("{input} {output}" if self.prompt_template is None else self.prompt_template).fields
 
 # %% ../../nbs/data/12_config.ipynb #c13
+def context_length(model_config: Any) -> int | None:
+    """The most tokens that a model is made for, or None if its config states no limit."""
+    config = model_config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(positions, int) or positions < 2:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = [positions]
+    for scaling in (rope, *rope.values()):  # some models have one for each kind of layer
+        if isinstance(scaling, dict) and scaling.get("rope_type") in ("linear", "dynamic", "yarn"):
+            original = scaling.get("original_max_position_embeddings") or positions
+            lengths.append(int(original * (scaling.get("factor") or 1)))
+    return max(lengths)
+
+# %% ../../nbs/data/12_config.ipynb #c16
 def cache_folder(cache_dir: str | None = None) -> Path:
     """`cache_dir`, else $PREFNB_CACHE, else the user's cache folder. It is created if it is missing."""
     chosen = cache_dir or os.environ.get("PREFNB_CACHE")
@@ -129,7 +144,7 @@ def cache_folder(cache_dir: str | None = None) -> Path:
         chosen = platformdirs.user_cache_dir("prefnb")
     folder = Path(chosen).expanduser().absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"The cache cannot be in {folder} ({error.strerror}). Set cache_dir.") from None
     return folder

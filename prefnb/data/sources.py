@@ -9,6 +9,7 @@ __all__ = ['splits_of']
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,23 @@ def _from_hub(source: str | os.PathLike[str]) -> Any:
     return loaded[_pick(loaded, hub["split"], hub["name"])] if hub["split"] else loaded
 
 
+class _Name(str):
+    """The name of a source, which keeps what it loaded from the Hub."""
+
+    @cached_property
+    def loaded(self) -> Any:
+        return _from_hub(str(self))
+
+
+def reusable(source: Source) -> Source:
+    """`source`, fit to be read many times: an iterator becomes a list, and a Hub data set is loaded only once."""
+    if isinstance(source, Iterator):
+        return list(source)
+    if type(source) is dict:
+        return {split: reusable(part) for split, part in source.items()}
+    return _Name(source) if type(source) is str else source
+
+
 def _resolve(source: Source) -> Any:
     """A path or a name as what it stands for: files, a data set, or a mapping of parts."""
     if not isinstance(source, str | os.PathLike):
@@ -120,7 +138,9 @@ def _resolve(source: Source) -> Any:
     path = Path(source).expanduser()
     if os.path.isdir(path):
         return _parts_of_folder(path)
-    return [path] if os.path.exists(path) else _from_hub(source)
+    if os.path.exists(path):
+        return [path]
+    return source.loaded if isinstance(source, _Name) else _from_hub(source)
 
 # %% ../../nbs/data/05_sources.ipynb #c14
 def splits_of(source: Source) -> tuple[str, ...]:

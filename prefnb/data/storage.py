@@ -80,7 +80,7 @@ def read_manifest(folder: Path, *, verify: bool = True) -> dict[str, Any]:
 
 def holds_only_a_store(folder: Path) -> bool:
     """Whether deleting `folder` would lose nothing but a store's own files, whole or not."""
-    ours = (*_FILES, "manifest.json")
+    ours = (*_FILES, "manifest.json", "questions.bin")
     return folder.is_dir() and all(path.name in ours or path.match("packs-*") for path in folder.iterdir())
 
 
@@ -154,6 +154,13 @@ class TokenStore(Sequence[Tokenized]):
         kept = (answer >= 0) | (counts[owner] == 1)
         prompt, own = sizes[ends - counts][owner], sizes * (answer >= 0)
         return Sequences(owner[kept], answer[kept].clip(0), prompt[kept], (prompt + own)[kept], self._segments[kept, 1])
+
+    @property
+    def questions(self) -> NDArray[np.int64]:
+        """The keys of its rows' questions. A store without that file has none."""
+        path = self.folder / "questions.bin"
+        numbers = np.fromfile(path, "<i8") if path.exists() else np.zeros(0, np.int64)
+        return numbers[: len(numbers) // 3 * 3].reshape(-1, 3)
 
     def found_at(self, name: str, files: list[str]) -> None:
         """Cite the data where it is now, which need not be where the same content was when the store was built."""

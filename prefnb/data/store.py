@@ -28,6 +28,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from prefnb.data.questions import Questions, shared_rows
 from tqdm import tqdm
 
 from prefnb.data.config import DataConfig, cache_folder
@@ -38,7 +39,7 @@ from prefnb.data.jobs import Job, content_key, for_job, group_by_prompt
 from prefnb.data.loading import iter_examples, source_fingerprint
 from prefnb.data.report import Report
 from prefnb.data.row_readers import PromptTemplate
-from prefnb.data.sources import is_files, name_of, narrow, split_named
+from prefnb.data.sources import is_files, name_of, narrow, reusable, split_named
 from prefnb.data.storage import FORMAT, VERSION, holds_only_a_store, write_store
 from prefnb.data.storage import TokenStore as TokenStore
 from prefnb.data.tokenizing import Cuttable, Tokenizing, TooLong
@@ -62,7 +63,9 @@ def overheard(remarks: list[str]) -> Iterator[None]:
         logger.removeFilter(divert)
 
 
-def _read(source: Any, config: DataConfig, split: str | None, report: Report) -> Iterator[tuple[int, Example]]:
+def _read(
+    source: Any, config: DataConfig, split: str | None, report: Report, questions: Questions
+) -> Iterator[tuple[int, Example]]:
     template = getattr(config, "prompt_template", None)
     reading = iter_examples(source, config.columns, on_bad_row=config.on_bad_row, split=split, prompt_template=template)
     field = config.truncation_field if template and config.truncation_field in config._fields()[:-1] else None
@@ -78,6 +81,7 @@ def _read(source: Any, config: DataConfig, split: str | None, report: Report) ->
         digest = hashlib.blake2b(content.encode(), digest_size=8).digest()
         report.note({"duplicate": digest in seen}, example.origin or f"row {row}")
         seen.add(digest)
+        questions.add(example, reading.layout)
         report.rows, report.kinds[example.kind] = row + 1, report.kinds.get(example.kind, 0) + 1
         yield row, _cuttable(example, reading.row, template, field) if template and field else example
     report.layout, report.skipped, report.unused = reading.layout, reading.skipped, list(reading.unused)
@@ -221,7 +225,7 @@ def _built_once(folder: Path, key: str, fill: Callable[[Path], None]) -> TokenSt
         if folder.exists() and any(folder.iterdir()):
             notify(f"The token store in {folder} is damaged or out of date, and is built again.")
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        partial.mkdir(mode=0o700)
         try:
             fill(partial)
             shutil.rmtree(folder, ignore_errors=True)
@@ -238,6 +242,7 @@ def prepare(
     *,
     job: Job,
     encoder_decoder: bool = False,
+    context: int | None = None,
     split: str | None = None,
     room: int = 0,
     folder: str | None = None,
@@ -245,17 +250,19 @@ def prepare(
 ) -> TokenStore:
     """The tokens of `source` for `job`, from the cache (or `folder`), or made now. Its findings are given as notices.
 
-    `room` is how many tokens to leave free after each prompt, for generating.
+    `context` is the model's context length. `room` is how many tokens to leave free after each prompt, for generating.
     """
-    source = list(source) if isinstance(source, Iterator) else source  # it is read twice: for the key, and for its rows
-    task = _Task(Tokenizing(tokenizer, config, encoder_decoder=encoder_decoder), job, room)
+    source = reusable(source)
+    task = _Task(Tokenizing(tokenizer, config, encoder_decoder=encoder_decoder, context=context), job, room)
     files = [str(path) for path in data] if is_files(data := narrow(source, split)) else []
     key = _key(source, split, files, task)
 
     def fill(place: Path) -> None:
         report = Report(name=name_of(source), files=files, limit=task.tokenize.limit)
+        questions = Questions()
         with overheard(report.remarks):
-            write_store(place, _tokenized(task, _read(source, config, split, report), report), report, key)
+            write_store(place, _tokenized(task, _read(source, config, split, report, questions), report), report, key)
+        (place / "questions.bin").write_bytes(questions.keys.astype("<i8").tobytes())
 
     place = Path(folder).expanduser().absolute() if folder else cache_folder(config.cache_dir) / "tokens" / key
     store = _built_once(place, key, fill)
@@ -263,3 +270,16 @@ def prepare(
     for line in [] if quiet else store.report.lines():
         notify(line if split in (None, "train") else f"{split} data: {line}")
     return store
+
+# %% ../../nbs/data/22_store.ipynb #c17
+def report_overlap(train: object, evaluation: object) -> None:
+    """Tell the user of evaluation rows whose question is trained on. Each is a store, or has one as its `store`."""
+    trained, evaluated = (getattr(data, "store", data) for data in (train, evaluation))
+    if not isinstance(trained, TokenStore) or not isinstance(evaluated, TokenStore):
+        return
+    if shared := set(shared_rows(trained.questions, evaluated.questions)):
+        first = next((tokens.origin for tokens in evaluated if tokens.row in shared), evaluated.report.name)
+        notify(
+            f"{len(shared):,} of {evaluated.report.rows:,} evaluation rows ask a question that is in the training "
+            f"data, so the evaluation flatters the model. First: {first}"
+        )

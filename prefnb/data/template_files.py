@@ -7,7 +7,6 @@ __all__ = ['load_templates']
 
 # %% ../../nbs/data/28_template_files.ipynb #c02
 import dataclasses
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
+from prefnb.data.yaml_files import read_yaml
 
 from prefnb.data.templates import Template
 from prefnb.errors import ConfigError, did_you_mean
@@ -40,10 +39,10 @@ def _from_mapping(given: Mapping[str, Any]) -> Template:
     if not isinstance(given.get("jinja"), str):
         raise ConfigError("A template needs the key 'jinja', with its text.")
     choices, labels = given.get("answer_choices"), given.get("labels") or ()
-    if isinstance(choices, list | tuple):
-        choices = " ||| ".join(map(str, choices))
-    if not isinstance(choices, str | None) or not isinstance(labels, list | tuple):
+    if not isinstance(choices, str | list | tuple | None) or not isinstance(labels, list | tuple):
         raise ConfigError("A template's `answer_choices` are text or a list, and its `labels` are a list.")
+    if isinstance(choices, list | tuple):
+        choices = tuple(map(str, choices))
     return Template(
         jinja=given["jinja"],
         answer_choices=None if choices in ("", "null", "~") else choices,
@@ -53,12 +52,11 @@ def _from_mapping(given: Mapping[str, Any]) -> Template:
 
 # %% ../../nbs/data/28_template_files.ipynb #c10
 def _read(path: Path) -> Any:
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return read_yaml(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() in (".yaml", ".yml"):
-            return yaml.load(text, yaml.BaseLoader)
-        return json.loads(text) if path.suffix.lower() == ".json" else text
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
         raise ConfigError(f"The template file {path} cannot be read: {error}") from None
 
 

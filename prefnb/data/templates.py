@@ -119,12 +119,12 @@ class Template:
     """A way to word a row as a question. `labels` are the data's class names, in the order of the choices."""
 
     jinja: str
-    answer_choices: str | None = None
+    answer_choices: str | tuple[str, ...] | None = None  # Jinja, or the choices themselves
     labels: tuple[str, ...] = ()
     name: str = "template"
 
     def __post_init__(self) -> None:
-        for source in (self.jinja, self.answer_choices or ""):
+        for source in (self.jinja, self.answer_choices if isinstance(self.answer_choices, str) else ""):
             try:
                 _compiled(source)
             except jinja2.TemplateSyntaxError as error:
@@ -143,8 +143,10 @@ class Template:
 
     def _choices(self, fields: Mapping[str, Any]) -> _Choices:
         own = fields.get("choices", fields.get("answer_choices"))
-        if self.answer_choices is not None:
+        if isinstance(self.answer_choices, str):
             own = _parts(self.answer_choices, fields)
+        elif self.answer_choices is not None:
+            own = self.answer_choices
         elif isinstance(own, str):
             own = own.split("|||")
         choices = _Choices([str(choice).strip() for choice in own] if isinstance(own, list | tuple) else [])

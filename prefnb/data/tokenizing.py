@@ -166,8 +166,11 @@ def _oddities(encoder: Encoder, example: Example, tokens: Tokenized, was_cut: bo
 class Tokenizing:
     """Examples to tokens, for one tokenizer and one set of settings."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, *, encoder_decoder: bool = False) -> None:
-        self.config, self.encoder_decoder, self.limit = config, encoder_decoder, config._limit()
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, *, encoder_decoder: bool = False, context: int | None = None
+    ) -> None:
+        self.config, self.encoder_decoder, self.context = config, encoder_decoder, context
+        self.limit = min(filter(None, [config._limit(), context]), default=None)
         self.everything = not getattr(config, "completion_only_loss", True)
         if encoder_decoder and self.everything:
             raise ConfigError("completion_only_loss=False needs a causal model: an encoder predicts no tokens.")
@@ -222,7 +225,8 @@ class Tokenizing:
         if self.limit is None or length <= self.limit:
             return tokens
         if self.config.on_long_row != "cut":
-            raise TooLong(f"it has {length} tokens, and the limit is {self.limit}. Raise it, or set on_long_row='cut'.")
+            cure = ", the model's context length. Set" if self.limit == self.context else ". Raise it, or set"
+            raise TooLong(f"it has {length} tokens, and the limit is {self.limit}{cure} on_long_row='cut'.")
         separate = example.kind != "conversation"
         if self.encoder_decoder or room or not longest:
             prompt = self._shorten(example, prompt, room)

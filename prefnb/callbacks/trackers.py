@@ -8,11 +8,12 @@ __all__ = []
 # %% ../../nbs/callbacks/06_trackers.ipynb #c02
 import importlib.util
 import numbers
+import os
 import uuid
 from typing import Any
 
 from prefnb.callbacks.events import Callback, Row, Run
-from prefnb.errors import ConfigError
+from prefnb.errors import ConfigError, redact
 
 
 def _require(package: str) -> None:
@@ -68,23 +69,33 @@ class WeightsAndBiases(Callback):
         self._tracker: Any = None
         self._ours = False
 
+    def _options(self, run: Run) -> dict[str, Any]:
+        """The arguments of `wandb.init`: prefnb's defaults for what no variable sets."""
+        given = {name.removeprefix("WANDB_") for name, value in os.environ.items() if name[:6] == "WANDB_" and value}
+        branches = bool(given & {"FORK_FROM", "RESUME_FROM"})
+        return {
+            "id": None if branches or "RUN_ID" in given else self._id,
+            "resume": None if branches or "RESUME" in given else "allow",
+            "name": run.args.run_name or (None if given & {"NAME", "SWEEP_ID"} else run.output_dir.resolve().name),
+            "dir": None if "DIR" in given else run.output_dir,
+            "settings": {} if "CONSOLE" in given else {"console": "off"},  # or printed samples would be uploaded
+        }
+
     def _open(self, run: Run) -> None:
         import wandb
 
         self._ours = wandb.run is None
         if self._ours:
             run.output_dir.mkdir(parents=True, exist_ok=True)
-            self._tracker = wandb.init(
-                id=self._id,
-                resume="allow",
-                name=run.args.run_name or run.output_dir.resolve().name,
-                dir=run.output_dir,
-                settings=wandb.Settings(console="off"),  # or it would upload what is printed, samples included
-            )
-            self._sent = self._tracker.step if self._tracker.resumed else self._sent
+            self._tracker = wandb.init(**self._options(run))
+            if self._tracker.id != self._id:  # a variable names another run, which has none of our rows
+                self._sent = 0
+            elif self._tracker.resumed:
+                self._sent = self._tracker.step
+            self._id = self._tracker.id
         else:
             self._tracker = wandb.run
-        self._tracker.config.update(run.args.to_dict(), allow_val_change=True)
+        self._tracker.config.update(redact(run.args.to_dict()), allow_val_change=True)
         self._tracker.define_metric("train/*", step_metric="step")
         self._tracker.define_metric("eval/*", step_metric="step")
 

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/distributed/05_zero_config.ipynb #c02
+import difflib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,43 +16,137 @@ import torch
 
 from prefnb.distributed import devices
 from prefnb.distributed.config import DeviceConfig
-from prefnb.errors import ConfigError, notify
-
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+from prefnb.errors import ConfigError, did_you_mean, notify
 
 # %% ../../nbs/distributed/05_zero_config.ipynb #c04
-def _without_auto(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    return {key: _without_auto(item) for key, item in value.items() if item != "auto"}
+def _keys(section: str, names: str) -> set[str]:
+    return {f"{section}.{name}".lstrip(".") for name in names.split()}
 
 
-def _own_config(args: DeviceConfig) -> dict[str, Any]:
-    """The user's configuration, without what prefnb decides."""
+_ZERO = "zero_optimization"
+PASSED_ON = {
+    "bf16.enabled",
+    *_keys(_ZERO, "stage reduce_bucket_size allgather_bucket_size allgather_partitions reduce_scatter overlap_comm"),
+    *_keys(_ZERO, "contiguous_gradients sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters"),
+    *_keys(_ZERO, "stage3_param_persistence_threshold stage3_model_persistence_threshold stage3_max_reuse_distance"),
+    *_keys(
+        _ZERO, "offload_optimizer.device offload_optimizer.pin_memory offload_param.device offload_param.pin_memory"
+    ),
+}
+_UNUSED = {
+    *_keys("", "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers checkpoint aio"),
+    *_keys("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer dataloader_drop_last gradient_clipping"),
+    *_keys(_ZERO, "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save"),
+    *_keys(_ZERO, "gather_16bit_weights_on_model_save load_from_fp32_weights elastic_checkpoint legacy_stage1"),
+    *_keys(_ZERO, "pipeline_loading_checkpoint log_trace_cache_warnings save_muon_momentum_buffer_in_memory"),
+    *_keys(f"{_ZERO}.offload_optimizer", "nvme_path buffer_count pipeline_read pipeline_write fast_init"),
+    *_keys(f"{_ZERO}.offload_param", "nvme_path buffer_count buffer_size max_in_cpu"),
+}
+_LEFT_OUT = {
+    *_keys("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
+    *_keys("", "activation_checkpointing flops_profiler comms_logger tensorboard wandb comet csv_monitor compile"),
+    *_keys("", "prescale_gradients gradient_predivide_factor communication_data_type data_types.grad_accum_dtype"),
+    *_keys("", "disable_allgather disable_python_gc sparse_gradients"),
+    *_keys(_ZERO, "round_robin_gradients use_multi_rank_bucket_allreduce ignore_unused_parameters parameter_alignment"),
+    *_keys(_ZERO, "zero_hpz_partition_size memory_efficient_linear override_module_apply enable_sanity_checks"),
+    *_keys(_ZERO, "compute_grad_norm retain_gpu_grad_partition_until_step leaf_module cpu_offload_use_pin_memory"),
+    *_keys(_ZERO, "stage3_module_granularity_threshold stage3_use_all_reduce_for_fetch_params"),
+    *_keys(_ZERO, "stage3_allgather_sequential"),
+    *_keys(f"{_ZERO}.offload_optimizer", "ratio super_offload cpuadam_cores_perc"),
+    *_keys("bf16", "immediate_grad_update check_grad_overflow"),
+    *_keys("fp16", "enabled auto_cast loss_scale initial_scale_power loss_scale_window min_loss_scale"),
+    *_keys("fp16", "hysteresis consecutive_hysteresis"),
+}
+_KNOWN = PASSED_ON | _UNUSED | _LEFT_OUT
+
+# %% ../../nbs/distributed/05_zero_config.ipynb #c06
+def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The entries that say something, by path."""
+    found: dict[str, Any] = {}
+    for name, value in section.items():
+        if not isinstance(value, Mapping):
+            found |= {} if value in ("auto", None) else {f"{prefix}{name}": value}
+        elif value.get("enabled", True) not in (False, "auto") and value.get("device") != "none":
+            found |= _flat(value, f"{prefix}{name}.")
+    return found
+
+
+def _respelt(key: str, value: Any) -> tuple[str, Any]:
+    """An entry in today's spelling."""
+    section, _, name = key.partition(".")
+    offloads = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
+    offloads["cpu_offload_params"] = "offload_param"
+    if section == "bfloat16":
+        return f"bf16.{name}", value
+    if section == _ZERO and name in offloads and value:
+        return f"{_ZERO}.{offloads[name]}.device", "cpu"
+    if section == _ZERO and f"{_ZERO}.stage3_{name}" in _KNOWN:
+        return f"{_ZERO}.stage3_{name}", value
+    return key, value
+
+
+def _entries(args: DeviceConfig) -> dict[str, Any]:
+    """The user's configuration, by path."""
     given: Any = args.deepspeed
     if isinstance(given, str):
         try:
             given = json.loads(Path(given).expanduser().read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ConfigError(f"deepspeed={args.deepspeed!r} cannot be read as JSON: {error}") from None
     if not isinstance(given, Mapping):
         raise ConfigError(f"deepspeed={args.deepspeed!r} must hold a JSON object.")
-    config: dict[str, Any] = _without_auto(given)
+    return dict(_respelt(key, value) for key, value in _flat(given).items())
+
+
+def _is_in(key: str, keys: set[str]) -> bool:
+    return any(f"{key}.".startswith(f"{known}.") for known in keys)
+
+# %% ../../nbs/distributed/05_zero_config.ipynb #c08
+def _check(entries: Mapping[str, Any], args: DeviceConfig) -> None:
     for section, instead in (("optimizer", "optim and learning_rate"), ("scheduler", "lr_scheduler_type")):
-        if section in config:
+        if any(_is_in(key, {section}) for key in entries):
             raise ConfigError(f"Remove {section!r} from the DeepSpeed configuration, and set {instead}.")
-    if config.get("gradient_clipping", args.max_grad_norm or 0) != (args.max_grad_norm or 0):
+    if entries.get("gradient_clipping", args.max_grad_norm or 0) != (args.max_grad_norm or 0):
         raise ConfigError(f"DeepSpeed's gradient_clipping differs from max_grad_norm={args.max_grad_norm}. Remove it.")
     for name, precision in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        if not config.get(name, {}).get("enabled"):
-            config.pop(name, None)
-        elif args._precision(devices.pick_device()) != precision:
+        if entries.get(f"{name}.enabled") and args._precision(devices.pick_device()) != precision:
             raise ConfigError(f"The DeepSpeed configuration turns {name} on. Set {name}=True as well.")
-    if config.get("zero_optimization", {}).get("stage") not in (1, 2, 3):
+    if entries.get(f"{_ZERO}.stage") not in (1, 2, 3):
         raise ConfigError("The DeepSpeed configuration needs a ZeRO stage of 1, 2 or 3. For none, use strategy='ddp'.")
+    for key, value in entries.items():
+        if key in PASSED_ON and key.endswith(".device"):
+            if value != "cpu":
+                raise ConfigError(f"DeepSpeed's {key} is {value!r}, but prefnb offloads only to 'cpu'.")
+        elif key in PASSED_ON:
+            if not isinstance(value, int | float) or value < 0:
+                raise ConfigError(f"DeepSpeed's {key} takes a number from 0, true or false, not {value!r}.")
+        elif value and not _is_in(key, _KNOWN):
+            section, _, name = key.rpartition(".")
+            beside = [known.rpartition(".")[2] for known in _KNOWN if known.rpartition(".")[0] == section]
+            advice = did_you_mean(name, difflib.get_close_matches(name, beside, cutoff=0.85))
+            raise ConfigError(f"DeepSpeed's {key} is not supported: it could change the weights. Remove it.{advice}")
+
+
+def _own_config(args: DeviceConfig, say: bool = False) -> dict[str, Any]:
+    """What is passed on of the user's configuration."""
+    entries = _entries(args)
+    _check(entries, args)
+    left_out = [key for key, value in entries.items() if value and _is_in(key, _LEFT_OUT)]
+    if left_out and say:
+        notify(
+            f"not passed to DeepSpeed: {', '.join(left_out)}. prefnb's own settings, such as global_batch_size, "
+            "gradient_checkpointing and fp16, decide the result"
+        )
+    config: dict[str, Any] = {}
+    for key in sorted(PASSED_ON & entries.keys()):
+        *sections, name = key.split(".")
+        place = config
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = entries[key]
     return config
 
-# %% ../../nbs/distributed/05_zero_config.ipynb #c06
+# %% ../../nbs/distributed/05_zero_config.ipynb #c10
 def zero_stage(args: DeviceConfig) -> int:
     """0 if DeepSpeed has no part in the run."""
     if args.deepspeed is not None:
@@ -68,9 +163,7 @@ def deepspeed_config(args: DeviceConfig, *, say: bool = False) -> dict[str, Any]
             zero |= {kind: {"device": "cpu", "pin_memory": devices.device_kind() != "cpu"} for kind in kinds}
         config = {"zero_optimization": zero}
     else:
-        config = _own_config(args)
-    if (batch := [key for key in _BATCH_KEYS if config.pop(key, None)]) and say:
-        notify(f"DeepSpeed's {' and '.join(batch)} give way to global_batch_size and micro_batch_tokens")
+        config = _own_config(args, say)
     for bucket in ("reduce_bucket_size", "allgather_bucket_size"):  # its own default is 2 GB each
         config["zero_optimization"].setdefault(bucket, 50_000_000)
     return config | {

@@ -33,6 +33,7 @@ from prefnb.errors import ConfigError, notify
 
 # %% ../nbs/04_disk.ipynb #c05
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAKE_ROOM = "Make room there, or choose another place."
 
 
 class DiskFull(OSError):
@@ -50,7 +51,7 @@ def _errno_of(error: Exception) -> int | None:
 
 
 @contextmanager
-def disk_errors(path: Path, advice: str = "Make room there, or choose another place.") -> Iterator[None]:
+def disk_errors(path: Path, advice: str = _MAKE_ROOM) -> Iterator[None]:
     """Turn a lack of room, while `path` is written, into a `DiskFull` that names it."""
     try:
         yield
@@ -213,12 +214,12 @@ def _publish(draft: Path, remove: Iterable[str] = ()) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, advice: str = _MAKE_ROOM) -> Iterator[Path]:
     """A path at which to make a file or a folder, which replaces `path` if the block ends without an error.
 
     The caller must know that `path` is prefnb's to replace, as in the cache. Elsewhere, use `Outputs`.
     """
-    with disk_errors(path), _draft(path.parent, path.name) as draft:
+    with disk_errors(path, advice), _draft(path.parent, path.name) as draft:
         yield draft / "new" / path.name
         _publish(draft)
 
@@ -229,10 +230,18 @@ def write_file(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def remove(path: Path) -> None:
-    """Delete a file or folder of prefnb's so that no half of it is ever seen."""
-    with _draft(path.parent, path.name) as draft:
-        _publish(draft, [path.name])
+def remove(*paths: Path) -> None:
+    """Delete files or folders of prefnb's, which lie side by side, so that no half of them is ever seen."""
+    with _draft(paths[0].parent, paths[0].name) as draft:
+        _publish(draft, [path.name for path in paths])
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file that will never change a second name, or where the file system has no hard links, copy it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 # %% ../nbs/04_disk.ipynb #c14
 _LARGE = 2**26
@@ -296,23 +305,28 @@ class Outputs:
     folder: Path
     kind: str
     run: str
+    step: int = 0  # what the run wrote at a later step is not replaced
 
     @property
     def record(self) -> Path:
         return self.folder / f".{self.kind}.prefnb"
 
-    def recorded(self) -> tuple[str | None, dict[str, list[int]]]:
-        """The run that last wrote this kind of output here, and the stamps of its files."""
+    def _read(self) -> tuple[str | None, int, dict[str, list[int]]]:
         try:
             record = json.loads(self.record.read_bytes())
-            return record["run"], {name: list(known) for name, known in record["files"].items()}
+            return record["run"], int(record["step"]), {name: list(known) for name, known in record["files"].items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return None, {}
+            return None, 0, {}
+
+    def recorded(self) -> tuple[str | None, dict[str, list[int]]]:
+        """The run that last wrote this kind of output here, and the stamps of its files."""
+        run, _, stamps = self._read()
+        return run, stamps
 
     def own(self) -> set[str]:
         """The entries of the folder that this run wrote and nobody has changed."""
-        run, stamps = self.recorded()
-        names = self._present(stamps) if run == self.run else ()
+        run, step, stamps = self._read()
+        names = self._present(stamps) if run == self.run and step <= self.step else ()
         return {name for name in names if unchanged(self.folder / name, self.folder, stamps)}
 
     def note(self, names: Iterable[str]) -> None:
@@ -351,7 +365,7 @@ class Outputs:
     def _record_of(self, folder: Path, names: Iterable[str]) -> str:
         files = [file for name in sorted(names) for file in _files_of(folder / name) if file.is_file()]
         stamps = {file.relative_to(folder).as_posix(): stamp(file) for file in files}
-        return json.dumps({"format": 1, "run": self.run, "files": stamps}) + "\n"
+        return json.dumps({"format": 1, "run": self.run, "step": self.step, "files": stamps}) + "\n"
 
 
 def _same_bytes(one: Path, other: Path) -> bool:

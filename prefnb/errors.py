@@ -20,8 +20,10 @@ _SECRET_NAME = re.compile(
     r"|((.*[-_.])?(hub|hf|auth|api|access|session|bearer|refresh|github|wandb|sas)[-_]?)?token"
 )
 _SECRETS_IN_TEXT = [
-    re.compile(r"://[^\s/:@]*:([^\s/]+)@"),  # scheme://user:password@host
-    re.compile(r"://([^\s/:@]{16,})@"),  # scheme://token@host
+    re.compile(
+        r":/{1,2}[^\s/:@\"']*:(?!\d+/)([^\s/\"']{1,256}|[^\s@\"']{1,256})@(?=[\w\[])"
+    ),  # ftp://user:password@host
+    re.compile(r":/{2}([^\s/:@]{16,})@"),  # scheme://token@host
     re.compile(r"(?i)[?&][\w-]{0,40}(?:token|password|secret|signature|credential|key|\bsig)=([^\s&#'\"\\<>]+)"),
     re.compile(r"\b(hf_[A-Za-z0-9]{30,})"),
 ]

@@ -6,11 +6,13 @@
 __all__ = ['SampleGenerations']
 
 # %% ../../nbs/callbacks/05_samples.ipynb #c02
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from prefnb.callbacks.events import Callback, Row, Run
-from prefnb.callbacks.logs import append, read_rows, rewrite
+from prefnb.callbacks.logs import append, rewrite
 from prefnb.callbacks.progress import draw, new_slot
 from prefnb.errors import ConfigError
 from prefnb.views.answers import show_answers
@@ -33,6 +35,12 @@ def _as_shown(prompt: Any, trainer: Any) -> Any:
         return prompt
     return trainer.processing_class.decode(prompt.tolist(), skip_special_tokens=True).strip()
 
+
+def _kept(path: Path, step: int) -> list[Row]:
+    """The whole rows of an earlier attempt, up to `step`."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [row for row in map(json.loads, lines) if row["step"] <= step]
+
 # %% ../../nbs/callbacks/05_samples.ipynb #c06
 class SampleGenerations(Callback):
     """Answers `prompts` at each evaluation. A number stands for that many prompts of the evaluation data."""
@@ -50,8 +58,7 @@ class SampleGenerations(Callback):
         self._slot = new_slot()
         if run.may_write:
             path = run.output_dir / "samples.jsonl"
-            earlier = read_rows(path) if run.step else self._rows
-            self._rows = [row for row in earlier if row["step"] <= run.step and "prompts" in row]
+            self._rows = _kept(path, run.step) if run.step else [row for row in self._rows if row["step"] == 0]
             rewrite(path, self._rows)
 
     def on_eval_end(self, run: Run, metrics: Row) -> None:

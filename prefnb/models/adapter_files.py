@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from prefnb.models.precision import dtype_name, frozen_dtype
+from prefnb.models.quantization import quantization_of
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -22,6 +24,7 @@ from torch import Tensor
 from prefnb.errors import ConfigError
 from prefnb.models.anatomy import is_peft
 from prefnb.models.presets import Attached
+from prefnb.models.provenance import origin_of
 
 FORMAT_VERSION = 1
 TENSORS, DESCRIPTION, PEFT_CONFIG = "adapter_model.safetensors", "adapter.json", "adapter_config.json"
@@ -53,10 +56,15 @@ def write_adapter(
     """Write the adapter's files into an existing folder. `peft_settings` replace those that peft's config has."""
     tensors = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors_of(record).items()}
     save_file(tensors, folder / TENSORS, metadata={"format": "pt"})
+    origin = origin_of(record.model)
+    revision = origin.base_revision if origin and base_model and not Path(base_model).is_absolute() else None
     description = {
         "format_version": FORMAT_VERSION,
         "adapter": record.preset,
         "base_model": base_model,
+        "base_revision": revision,
+        "base_dtype": dtype_name(frozen_dtype(record.model)),
+        "base_quantization": quantization_of(record.model),
         "base_fingerprint": base_fingerprint,
         "also_trained": record.also_trained,
         "tensors": sorted(tensors),
@@ -64,7 +72,7 @@ def write_adapter(
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
     if is_peft(record.model):
         config = copy.deepcopy(record.model.active_peft_config)
-        config.base_model_name_or_path, config.inference_mode = base_model, True
+        config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
         vars(config).update({name: sorted(value) for name, value in vars(config).items() if isinstance(value, set)})
         vars(config).update({name: value for name, value in peft_settings.items() if name in vars(config)})
         config.save_pretrained(str(folder))
@@ -81,6 +89,9 @@ class SavedAdapter:
     base_model: str | None
     base_fingerprint: str | None
     also_trained: list[str]
+    base_revision: str | None = None
+    base_dtype: str | None = None
+    base_quantization: dict[str, Any] | None = None
 
 
 def _read_peft_config(folder: Path, tensors: Mapping[str, Tensor]) -> Any:
@@ -118,7 +129,9 @@ def read_adapter(path: str | os.PathLike[str]) -> SavedAdapter:
         raise ConfigError(f"{file} is missing {len(lost)} of the tensors that were saved: {', '.join(lost[:3])}.")
     base = getattr(config, "base_model_name_or_path", None) or about.get("base_model")
     fingerprint, also = about.get("base_fingerprint"), about.get("also_trained", [])
-    return SavedAdapter(file, tensors, about.get("adapter"), config, base, fingerprint, also)
+    revision = getattr(config, "revision", None) or about.get("base_revision")
+    form = about.get("base_dtype"), about.get("base_quantization")
+    return SavedAdapter(file, tensors, about.get("adapter"), config, base, fingerprint, also, revision, *form)
 
 # %% ../../nbs/models/09_adapter_files.ipynb #c12
 def _compare(path: Path, given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

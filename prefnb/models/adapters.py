@@ -15,6 +15,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from prefnb.models.precision import upcast_trainable
+from prefnb.models.quantization import is_quantized, is_quantized_weight, quantized_layers, refuse_on_quantized
+
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapter_files import SavedAdapter, load_tensors, read_adapter
 from prefnb.models.anatomy import is_peft, plain_name, unwrapped
@@ -73,6 +76,8 @@ def _train_only(model: Any, regex: str) -> None:
     if not chosen:
         some = ", ".join(plain_name(model, name) for name in list(names)[:: max(1, len(names) // 4)])
         raise ConfigError(f"train_regex {regex!r} matches the whole name of no parameter. Names look like: {some}.")
+    if any(map(is_quantized_weight, chosen)):
+        raise refuse_on_quantized(f"train_regex {regex!r}")
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen)
 
@@ -111,6 +116,11 @@ def _described_by(saved: SavedAdapter, adapter: str | None, peft_config: Any) ->
 
 def _make_room(old: Attached) -> Any:
     """The plain model, with its present adapter merged in."""
+    if is_quantized(old.model):
+        raise ConfigError(
+            f"The model's {name_of(old)} adapter would be rounded away if merged into quantised weights. Leave the "
+            "adapter's settings unset to go on training it, or save with merge=True and start from that folder."
+        )
     if not can_merge(old):
         raise ConfigError(
             f"The model's {name_of(old)} adapter cannot be merged to make room for another. "
@@ -141,7 +151,7 @@ def adapt(
     example_losses: ExampleLosses | None = None,
     mask_stem: Path | None = None,
 ) -> Any:
-    """Make `model` ready to train, in place, and return it, perhaps inside peft's wrapper.
+    """Make `model` ready to train, in place, and return it, perhaps inside peft's wrapper. What trains is fp32.
 
     `example_losses` yields one loss for each example from the plain model, and `mask_stem` says where to keep
     the mask that is made from them. Only `fish` uses these.
@@ -165,20 +175,28 @@ def adapt(
     if record is None:
         return _without_adapter(unwrapped(model), train_regex)
     if saved is not None:
+        upcast_trainable(record.model)  # or the file's tensors would be rounded on their way in
         load_tensors(record, saved)
         record.removable = False
-        if saved.base_fingerprint not in (None, base_fingerprint(record)):
+        comparable = bool(saved.base_quantization) == is_quantized(record.model)
+        if comparable and saved.base_fingerprint not in (None, base_fingerprint(record)):
             notify(f"the adapter in {saved.path.parent} was trained on other weights than those it is now put on")
     return _with_adapter(record, train_regex)
 
 
 def _without_adapter(model: Any, train_regex: str | None) -> Any:
+    if is_quantized(model):
+        raise ConfigError(
+            "A quantised model trains only through an adapter. Set use_peft=True, adapter or peft_config, "
+            "or load it without quantisation."
+        )
     if train_regex is not None:
         _train_only(model, train_regex)
     elif not any(p.requires_grad for p in model.parameters()):
         model.requires_grad_(True)
     elif frozen := [name for name, p in model.named_parameters() if not p.requires_grad]:
         notify(f"{len(frozen)} tensors, such as {frozen[0]}, came frozen and stay so; train_regex='.*' trains all")
+    upcast_trainable(model)
     note_weights(model)
     return model
 
@@ -195,6 +213,9 @@ def _with_adapter(record: Attached, train_regex: str | None) -> Any:
         notify(f"no part of the {name_of(record)} adapter trains, since train_regex does not match it")
     record.also_trained = sorted({*record.also_trained, *trained - held})
     record.removable &= not record.also_trained
+    if any(p.requires_grad for layer in quantized_layers(model).values() for p in layer.parameters(recurse=False)):
+        raise refuse_on_quantized(f"This {name_of(record)} adapter")
+    upcast_trainable(model)
     return model
 
 # %% ../../nbs/models/12_adapters.ipynb #c17

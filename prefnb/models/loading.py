@@ -6,25 +6,31 @@
 __all__ = ['load_model']
 
 # %% ../../nbs/models/13_loading.ipynb #c02
+import importlib.util
 import inspect
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from prefnb.errors import ConfigError, notify
-from prefnb.models.adapter_files import DESCRIPTION, PEFT_CONFIG, TENSORS, read_adapter
+from prefnb.errors import ConfigError
+from prefnb.models.adapter_files import DESCRIPTION, PEFT_CONFIG, TENSORS, SavedAdapter, read_adapter
 from prefnb.models.adapters import adapt
 from prefnb.models.anatomy import unwrapped
+from prefnb.models.config import Dtype, LoadingConfig
+from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype
 from prefnb.models.presets import attached
-from prefnb.models.provenance import note_weights
+from prefnb.models.provenance import Origin, note_weights, origin_of
+from prefnb.models.quantization import keep_differentiable, quantization_of
 
 BASE = "base"  # the sub-folder in which an adapter keeps a base model that exists nowhere else
+_BITS = ("load_in_4bit", "load_in_8bit")
 
 # %% ../../nbs/models/13_loading.ipynb #c05
 def _located(name: str | os.PathLike[str]) -> str:
@@ -36,36 +42,36 @@ def _located(name: str | os.PathLike[str]) -> str:
             "train(resume_from_checkpoint=...); save_model() writes a folder that loads."
         )
     if text and path.is_dir():
-        is_run = not any(path.glob("*.safetensors")) and any(path.glob("model/*.safetensors"))
+        is_run = not any(path.glob("*model*.safetensors")) and any(path.glob("model/*.safetensors"))
         return str((path / "model" if is_run else path).resolve())
     if not text or path.exists() or text.startswith((".", "/", "~")) or text.count("/") > 1:
         raise ConfigError(f"The model {text!r} is not a folder, and not a name on the Hugging Face Hub.")
     return text
 
 
-def _adapter_folder(name: str) -> Path | None:
+def _adapter_folder(name: str, revision: str | None = None) -> Path | None:
     """The folder of the adapter called `name`, fetched if need be. None if `name` is a whole model."""
     from huggingface_hub import snapshot_download
     from transformers.utils import cached_file
 
     def find(file: str) -> Any:
         quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(name, file, **quiet)
+        return cached_file(name, file, revision=revision, **quiet)
 
     if not Path(name).is_dir() and find("config.json"):
         return None
     if not (find(DESCRIPTION) or find(PEFT_CONFIG)):
         return None
     wanted = [TENSORS, f"{BASE}/*", "*.json", "*.jinja", "*.txt", "*.model"]  # with the tokenizer
-    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
+    return Path(name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted))
 
 
-def is_saved_adapter(model: Any) -> bool:
+def is_saved_adapter(model: Any, revision: str | None = None) -> bool:
     """Whether `model` names an adapter, and not a whole model."""
     if not isinstance(model, str | os.PathLike):
         return False
     with _explained(f"The model {model}"):
-        return _adapter_folder(_located(model)) is not None
+        return _adapter_folder(_located(model), revision) is not None
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def _explained(what: str) -> Iterator[None]:
         yield
     except ConfigError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, ImportError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise ConfigError(f"{what} runs code of its own. If you trust it, set trust_remote_code=True.") from error
         raise ConfigError(f"{what} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
@@ -100,76 +106,200 @@ def hushed() -> Iterator[None]:
         yield
 
 # %% ../../nbs/models/13_loading.ipynb #c10
-def _load_whole(name: str, trust_remote_code: bool) -> Any:
+def _quantization(settings: LoadingConfig, dtype: torch.dtype | str) -> dict[str, Any] | None:
+    """The fields of the quantisation config that `settings` ask for."""
+    if settings.load_in_4bit:
+        return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    if settings.load_in_8bit:
+        return {"load_in_8bit": True}
+    return (settings.model_init_kwargs or {}).get("quantization_config")
+
+
+def _quantizing(config: Any, wanted: Mapping[str, Any] | None, device: torch.device | None) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that quantise a model with this `config`, or expand it."""
+    from transformers.quantizers.auto import AutoQuantizationConfig
+
+    stored = getattr(config, "quantization_config", None) or {}
+    if stored.get("quant_method") in ("mxfp4", "fp8"):
+        if wanted:
+            raise ValueError(f"it is stored in {stored['quant_method']}, and cannot be quantised again.")
+        return {"quantization_config": AutoQuantizationConfig.from_dict({**stored, "dequantize": True})}
+    if stored and wanted and any(bool(stored.get(name)) != bool(wanted.get(name)) for name in _BITS):
+        raise ValueError("it is already quantised, in another way. Leave load_in_4bit and load_in_8bit unset.")
+    if any((stored or wanted or {}).get(name) for name in _BITS) and not importlib.util.find_spec("bitsandbytes"):
+        raise ConfigError("4 and 8 bits need bitsandbytes: pip install 'prefnb[quantization]'.")
+    options: dict[str, Any] = {"device_map": {"": device}} if device and (stored or wanted) else {}
+    if wanted and not stored:
+        options["quantization_config"] = AutoQuantizationConfig.from_dict({"quant_method": "bitsandbytes", **wanted})
+    return options
+
+
+def _load_whole(name: str, settings: LoadingConfig, device: torch.device | None = None) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    kwargs = dict(settings.model_init_kwargs or {})
+    kwargs.pop("quantization_config", None)
+    source = {key: kwargs.pop(key) for key in ("cache_dir", "subfolder", "local_files_only") if key in kwargs}
+    source |= {"revision": settings.model_revision, "trust_remote_code": settings.trust_remote_code}
+    config = AutoConfig.from_pretrained(name, **source)
+    dtype = DTYPES.get(settings.dtype or "float32") or config.dtype or "auto"
+    kwargs = _quantizing(config, _quantization(settings, torch.float32 if dtype == "auto" else dtype), device) | kwargs
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model, report = auto.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-    )
+    try:
+        model, report = auto.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **kwargs)
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise ValueError("its tensors have other shapes than its config.json gives.") from error
     if missing := sorted(report["missing_keys"]):
-        notify(f"{name} lacks {len(missing)} tensors, such as {missing[0]}; they start from random values")
+        unknown = sorted(report["unexpected_keys"])
+        instead = f" The files have other names, such as {unknown[0]}." if unknown else ""
+        raise ConfigError(
+            f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}.{instead} "
+            "To train those from random values, load it with transformers and pass the model."
+        )
+    keep_differentiable(model)
     if not any(hasattr(weight, "ds_id") for weight in model.parameters()):
         note_weights(model)
     return model
 
+# %% ../../nbs/models/13_loading.ipynb #c12
+def _base_settings(saved: SavedAdapter, settings: LoadingConfig, default: torch.dtype | None) -> LoadingConfig:
+    """How to load the base of an adapter."""
+    kwargs, dtype = dict(settings.model_init_kwargs or {}), default and dtype_name(default)
+    if saved.base_quantization and not _quantization(settings, "auto"):
+        kwargs["quantization_config"] = saved.base_quantization
+    if saved.base_quantization or dtype is None:
+        dtype = saved.base_dtype
+    changes: dict[str, Any] = {"dtype": settings.dtype or dtype, "model_revision": saved.base_revision}
+    return replace(settings, model_init_kwargs=kwargs, **changes)
 
-def _load_adapted(folder: Path, trust_remote_code: bool) -> Any:
-    saved = read_adapter(folder)
+
+def _base_name(saved: SavedAdapter, folder: Path) -> str:
     base = str(folder / BASE) if (folder / BASE / "config.json").exists() else saved.base_model
     if not base:
         raise ConfigError(
             f"{folder} holds an adapter for a model that was made in memory. "
             f"Give a trainer that model, and set adapter_file={str(folder)!r}."
         )
-    with _explained(f"{base}, the base of the adapter in {folder},"):
-        if not Path(base).exists() and Path(base).is_absolute():
-            raise FileNotFoundError("it is no longer there. Give its new place as model, and this as adapter_file.")
-        if _adapter_folder(base := _located(base)):
-            raise ValueError("it is now an adapter itself.")
-        model = _load_whole(base, trust_remote_code)
-    return adapt(model, adapter_file=folder)
-
-# %% ../../nbs/models/13_loading.ipynb #c11
-def _require_head(model: Any) -> None:
-    stock = type(model).__module__.startswith("transformers.models.")
-    if stock and model.get_output_embeddings() is None and not model.can_generate():
-        raise ConfigError(f"{type(model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
+    return base
 
 
-def load_model(model: Any, *, trust_remote_code: bool = False, trainable: bool = True) -> Any:
-    """A causal or encoder-decoder model, from a name, a folder or a saved adapter. A loaded one passes through."""
-    if isinstance(model, nn.Module) and hasattr(model, "config"):
-        _require_head(model)
-        return record.model if (record := attached(model)) and hasattr(model, "peft_config") else model
-    if not isinstance(model, str | os.PathLike):
-        raise ConfigError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
-    name = _located(model)
+def load_named(
+    source: str | os.PathLike[str],
+    settings: LoadingConfig,
+    default: torch.dtype | None = None,
+    device: torch.device | None = None,
+) -> Any:
+    """Load a model or an adapter. `default` stands in for an unset `dtype`, and a quantised model goes to `device`."""
+    name = _located(source)
     what = (
         f"The model {name}" if Path(name).is_dir() else f"There is no folder {name}, and the Hub's model of that name"
     )
     with _explained(what), hushed(), torch.random.fork_rng(devices=[]):
-        folder = _adapter_folder(name)
-        loaded = _load_adapted(folder, trust_remote_code) if folder else _load_whole(name, trust_remote_code)
-    vars(unwrapped(loaded))["_prefnb_folder"] = name  # where its tokenizer is
-    return loaded if trainable else loaded.requires_grad_(False)
+        folder = _adapter_folder(name, settings.model_revision)
+        if folder is None:
+            changes: dict[str, Any] = {"dtype": settings.dtype or (default and dtype_name(default))}
+            used = replace(settings, **changes)
+            model = _load_whole(name, used, device)
+        else:
+            saved = read_adapter(folder)
+            base, used = _base_name(saved, folder), _base_settings(saved, settings, default)
+            with _explained(f"{base}, the base of the adapter in {folder},"):
+                if not Path(base).exists() and Path(base).is_absolute():
+                    raise FileNotFoundError(
+                        "it is no longer there. Give its new place as model, and this as adapter_file."
+                    )
+                if _adapter_folder(base := _located(base), used.model_revision):
+                    raise ValueError("it is now an adapter itself.")
+                model = _load_whole(base, used, device)
+            model = adapt(model, adapter_file=folder)
+    vars(unwrapped(model))["_prefnb_origin"] = Origin(name, settings, used.model_revision)
+    return model
 
 # %% ../../nbs/models/13_loading.ipynb #c14
-def _tokenizer_source(model: Any) -> str:
+def _unmet(model: Any, settings: LoadingConfig, freezes: bool) -> Iterator[str]:
+    """The settings that a loaded model does not follow."""
+    origin, quantization = origin_of(model), quantization_of(model) or {}
+    frozen = freezes or not all(weight.requires_grad for weight in model.parameters())  # else all of it is upcast
+    if frozen and settings.dtype in DTYPES and DTYPES[settings.dtype] != frozen_dtype(model):
+        yield "dtype"
+    for name in _BITS:
+        if getattr(settings, name) and not quantization.get(name):
+            yield name
+    for name in ("model_revision", "model_init_kwargs"):
+        if getattr(settings, name) not in (None, "main", origin and getattr(origin.settings, name)):
+            yield name
+
+
+def check_followed(model: Any, settings: LoadingConfig, *, freezes: bool = True) -> None:
+    """Refuse settings that would have loaded `model` otherwise than it is."""
+    for name in _unmet(model, settings, freezes):
+        raise ConfigError(
+            f"{name}={getattr(settings, name)!r} says how to load a name, but the model is already loaded, in "
+            f"{dtype_name(frozen_dtype(model))}. Give its name or folder, or leave {name} unset."
+        )
+
+
+def accept_loaded(model: Any) -> Any:
+    """A model that the user has loaded, ready to be scored. If it has an adapter, inside peft's wrapper."""
+    if not (isinstance(model, nn.Module) and hasattr(model, "config")):
+        raise ConfigError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
+    given: Any = model
+    stock = type(model).__module__.startswith("transformers.models.")
+    if stock and given.get_output_embeddings() is None and not given.can_generate():
+        raise ConfigError(f"{type(model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
+    keep_differentiable(model)
+    return record.model if (record := attached(model)) and hasattr(model, "peft_config") else model
+
+# %% ../../nbs/models/13_loading.ipynb #c15
+def load_model(
+    model: Any,
+    *,
+    trust_remote_code: bool = False,
+    trainable: bool = True,
+    dtype: Dtype | torch.dtype | None = None,
+    model_revision: str | None = None,
+    model_init_kwargs: Mapping[str, Any] | None = None,
+    load_in_4bit: bool = False,
+    load_in_8bit: bool = False,
+) -> Any:
+    """A causal or encoder-decoder model, from a name, a folder or a saved adapter. A loaded one passes through.
+
+    Without `dtype`, a whole model loads in fp32, and the base of an adapter as it was in training.
+    """
+    given: dict[str, Any] = {"dtype": dtype, "model_revision": model_revision, "model_init_kwargs": model_init_kwargs}
+    settings = LoadingConfig(
+        trust_remote_code=trust_remote_code, load_in_4bit=load_in_4bit, load_in_8bit=load_in_8bit, **given
+    )
+    if not isinstance(model, str | os.PathLike):
+        model = accept_loaded(model)
+        check_followed(model, settings)
+        return model
+    loaded = load_named(model, settings)
+    return loaded if trainable else loaded.requires_grad_(False)
+
+# %% ../../nbs/models/13_loading.ipynb #c18
+def _tokenizer_source(model: Any, revision: str | None) -> tuple[str, str | None]:
+    """The name and the revision under which the model's tokenizer lies."""
     if isinstance(model, str | os.PathLike):
         name = _located(model)
+    elif origin := origin_of(model):
+        name, revision = origin.name, origin.settings.model_revision
     else:
-        name = getattr(model, "_prefnb_folder", None) or getattr(model, "name_or_path", "")
+        name = getattr(model, "name_or_path", "")
     if not name:
         raise ConfigError("The model was made in memory, so its tokenizer is unknown. Pass processing_class.")
-    folder = _adapter_folder(name)
+    folder = _adapter_folder(name, revision)
     if folder is None or (folder / "tokenizer_config.json").exists():
-        return str(folder or name)
-    return read_adapter(folder).base_model or name
+        return str(folder or name), revision
+    saved = read_adapter(folder)
+    return saved.base_model or name, saved.base_revision
 
 
-def load_tokenizer(model: Any, given: Any = None, *, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    model: Any, given: Any = None, *, trust_remote_code: bool = False, model_revision: str | None = None
+) -> Any:
     """The tokenizer `given` (an object, a name or a folder), or else that of `model`."""
     from transformers import AutoTokenizer
 
@@ -179,13 +309,13 @@ def load_tokenizer(model: Any, given: Any = None, *, trust_remote_code: bool = F
             raise ConfigError(f"processing_class must be a tokenizer, not {type(given).__name__}.")
         return tokenizer
     with _explained("The tokenizer (pass one as processing_class)"):
-        name = _tokenizer_source(model if given is None else given)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        name, revision = _tokenizer_source(model, model_revision) if given is None else _tokenizer_source(given, None)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ConfigError(f"There is no tokenizer in {name}. Pass one as processing_class.")
     return tokenizer
 
-# %% ../../nbs/models/13_loading.ipynb #c17
+# %% ../../nbs/models/13_loading.ipynb #c21
 def _rates(module: nn.Module) -> Iterator[tuple[object, str]]:
     """The places from which this module reads a rate of dropout."""
     if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -199,10 +329,19 @@ def _rates(module: nn.Module) -> Iterator[tuple[object, str]]:
                 yield holder, name
 
 
+def adapter_dropout(model: nn.Module) -> set[nn.Module]:
+    """The modules of a peft adapter that drop something out."""
+    layers = [module for module in model.modules() if type(module).__module__.startswith("peft.")]
+    parts = [part for layer in layers for name, part in layer.named_children() if "dropout" in name]
+    inside = [module for part in parts for module in part.modules()]
+    return {module for module in (*layers, *inside) if any(getattr(*place) for place in _rates(module))}
+
+
 @contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Make the model deterministic in training mode too, and restore it afterwards."""
-    rates = [(holder, name, getattr(holder, name)) for module in model.modules() for holder, name in _rates(module)]
+def without_dropout(model: nn.Module, spared: Container[nn.Module] = ()) -> Iterator[None]:
+    """Make the model, but for `spared`, deterministic in training mode too, and restore it afterwards."""
+    modules = [module for module in model.modules() if module not in spared]
+    rates = [(holder, name, getattr(holder, name)) for module in modules for holder, name in _rates(module)]
     try:
         for holder, name, _ in rates:
             setattr(holder, name, 0.0)

@@ -62,6 +62,38 @@ def with_peft(model: Any, config: Any) -> Any:
     return wrapped.train(model.training)
 
 # %% ../../nbs/models/01_peft.ipynb #c10
+def _fields(config: Any) -> dict[str, Any]:
+    return {"peft_type": "LORA", **(config if isinstance(config, Mapping) else getattr(config, "__dict__", {}))}
+
+
+def check_trainable(config: Any, *, new: bool = False, checkpointing: bool = False) -> None:
+    """Refuse a peft config of which some part would not act. With `new`, its initialisation is yet to come."""
+    fields = _fields(config)
+    kind, start = fields["peft_type"], fields.get("init_lora_weights")
+    if kind == "ADALORA" and (
+        fields.get("init_r", 12) != fields.get("target_r", 8) or fields.get("orth_reg_weight", 1)
+    ):
+        raise ConfigError("AdaLoRA prunes its ranks and adds a loss of its own, and prefnb does neither. Use LoRA.")
+    if kind == "ADAMSS" and fields.get("use_asa"):
+        raise ConfigError("AdaMSS with use_asa prunes its subspaces between steps, which prefnb does not do.")
+    if kind == "CPT" or fields.get("monteclora_config"):
+        raise ConfigError(f"{'CPT' if kind == 'CPT' else 'MonteCLoRA'} needs a loss of its own, which prefnb lacks.")
+    if new and start in ("eva", "corda", "lora_ga"):
+        raise ConfigError(f"init_lora_weights={start!r} needs a pass over data. Do that with peft, and pass the model.")
+    if checkpointing and fields.get("alora_invocation_tokens"):
+        raise ConfigError("Activated LoRA (alora_invocation_tokens) cannot be used with gradient_checkpointing.")
+
+
+def reads_weights(config: Any) -> bool:
+    """Whether attaching this config looks at the values of the model's weights."""
+    fields = _fields(config)
+    return (
+        fields["peft_type"] != "LORA"
+        or isinstance(fields.get("init_lora_weights"), str)
+        or bool(fields.get("use_dora"))
+    )
+
+# %% ../../nbs/models/01_peft.ipynb #c13
 def ia3_config(model: Any) -> Any:
     """Learned scales on the keys, the values and the feed-forward's hidden layer."""
     from peft import IA3Config
@@ -89,7 +121,7 @@ def layernorm_config(model: Any) -> Any:
 
     return LNTuningConfig(target_modules=list(required(model, norms(model), "norms")))
 
-# %% ../../nbs/models/01_peft.ipynb #c13
+# %% ../../nbs/models/01_peft.ipynb #c16
 def prompt_config(model: Any) -> Any:
     """Twenty learned input vectors."""
     from peft import PromptTuningConfig
@@ -104,7 +136,7 @@ def prefix_config(model: Any) -> Any:
     required(model, matrices(model, "key_or_value"), "attention layers")
     return PrefixTuningConfig(num_virtual_tokens=10, prefix_projection=True, encoder_hidden_size=512)
 
-# %% ../../nbs/models/01_peft.ipynb #c16
+# %% ../../nbs/models/01_peft.ipynb #c19
 def _homes(model: nn.Module) -> list[list[Any]]:
     """For each weight that several layers share, those layers."""
     homes: dict[nn.Parameter, list[Any]] = {}

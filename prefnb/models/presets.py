@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from prefnb.models.quantization import is_quantized, refuse_on_quantized
 from torch import Tensor
 
 from prefnb.errors import ConfigError, did_you_mean
@@ -120,6 +121,8 @@ def attach(
 ) -> Attached:
     """Give a plain model a new adapter: `peft_config` if there is one, else the preset."""
     check_preset(preset)
+    if preset in ("bitfit", "intrinsic", "fish") and is_quantized(model):
+        raise refuse_on_quantized(f"The {preset} adapter")
     saved, buffers = saved or {}, set(model.buffers())
     with seeded(seed):
         if peft_config is not None or preset in _CONFIGS:

@@ -7,14 +7,32 @@ __all__ = []
 
 # %% ../../nbs/models/11_provenance.ipynb #c02
 import hashlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from prefnb.models.config import LoadingConfig
+from prefnb.models.quantization import quantized_layers, scales_of
 
 from prefnb.models.anatomy import plain_name, unwrapped
 from prefnb.models.presets import Attached
 
 # %% ../../nbs/models/11_provenance.ipynb #c05
+@dataclass(frozen=True)
+class Origin:
+    """How a model was loaded."""
+
+    name: str  # the folder or Hub name that was asked for, which may be an adapter's
+    settings: LoadingConfig
+    base_revision: str | None  # of the whole model
+
+
+def origin_of(model: Any) -> Origin | None:
+    """None for a model that prefnb did not load."""
+    found: Origin | None = vars(unwrapped(model)).get("_prefnb_origin")
+    return found
+
+# %% ../../nbs/models/11_provenance.ipynb #c07
 def checksum(weights: Any) -> list[int]:
     """One number for each tensor, which changes when the tensor does."""
     sums = []
@@ -38,11 +56,14 @@ def has_moved(model: Any) -> bool:
     """Whether the weights under the model's adapter are known to differ from those of `model.name_or_path`."""
     return vars(unwrapped(model)).get("_prefnb_checksum", []) is None
 
-# %% ../../nbs/models/11_provenance.ipynb #c08
+# %% ../../nbs/models/11_provenance.ipynb #c11
 def base_fingerprint(record: Attached) -> str:
     """A short digest of the model's weights outside the adapter's file."""
     held, model, digest = {*record.tensors, *record.also_trained}, record.model, hashlib.sha256()
     frozen = {plain_name(model, name): p.detach() for name, p in model.named_parameters() if name not in held}
+    for name, layer in quantized_layers(model).items():  # unlike the integers, the scales are equal on every device
+        scales = scales_of(layer)
+        frozen[plain_name(model, f"{name}.weight")] = scales[0] if len(scales) == 1 else torch.zeros(1)
     for _, weight in sorted(frozen.items()):
         sample = weight.flatten()[:: weight.numel() // 256 | 1]  # an odd stride, so that it is not one column
         digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())

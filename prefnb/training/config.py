@@ -11,6 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+from prefnb.models.config import ModelConfig
+
 from prefnb.data.config import DataConfig
 from prefnb.distributed.config import DeviceConfig
 from prefnb.errors import ConfigError, did_you_mean
@@ -98,22 +101,26 @@ _FROM_TRL = {
     "precompute_ref_log_probs": "The reference is always computed ahead.",
     "padding_free": "Nothing is ever padded.",
     "packing": "Set packed_sequence_size.",
+    **dict.fromkeys(["attn_implementation", "quantization_config", "device_map"], "Put it in model_init_kwargs."),
+    **dict.fromkeys(["bnb_4bit_quant_type", "use_bnb_nested_quant"], "Put a quantization_config in model_init_kwargs."),
+    **dict.fromkeys(
+        ["lora_modules_to_save", "lora_target_parameters", "use_dora", "use_rslora"], "Give the trainer a peft_config."
+    ),
     "use_cpu": "Set the environment variable PREFNB_DEVICE=cpu.",
 }
 
 # %% ../../nbs/training/00_config.ipynb #c08
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig(DeviceConfig, ReportConfig, OptimizerConfig, DataConfig):
+class TrainingConfig(DeviceConfig, ModelConfig, ReportConfig, OptimizerConfig, DataConfig):
     """The settings that every job has."""
 
     num_train_epochs: float = setting(3.0, "Passes over the data, unless `max_steps` is set.", above=0)
     max_steps: int | None = setting(None, "Steps to train, over as many epochs as that takes.")
-    disable_dropout: bool = setting(True, "Train without dropout, as the reference is scored.")
+    disable_dropout: bool = setting(True, "Turn the model's dropout off; in DPO and KTO, an adapter's too.")
     router_aux_loss_coef: float = setting(0.0, "Weight of the experts' load-balancing loss.", at_least=0)
     adapter: str | None = setting(None, "Train a preset adapter, such as `lora` or `ia3`, and freeze the rest.")
     adapter_file: str | None = setting(None, "Start from these saved adapter weights.")
     train_regex: str | None = setting(None, "Train only the parameters whose whole name matches.")
-    trust_remote_code: bool = setting(False, "Run the Python code that comes with a model.", changes_result=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,6 +130,16 @@ class TrainingConfig(DeviceConfig, ReportConfig, OptimizerConfig, DataConfig):
             raise ConfigError(f"max_steps must be at least 1, or None, not {self.max_steps}.")
         if self.adapter is not None and self.adapter not in PRESETS:
             raise ConfigError(f"There is no adapter {self.adapter!r}.{did_you_mean(self.adapter, PRESETS)}")
+        if self.adapter is not None and self.use_peft:
+            raise ConfigError(f"adapter={self.adapter!r} and use_peft each describe an adapter. Give one of them.")
+        if self.dtype == "float16" and not self.bf16:  # without loss scaling, its gradients would underflow
+            object.__setattr__(self, "fp16", True)
+
+    def _precision(self, device: torch.device) -> torch.dtype:
+        """The type in which matrix products run. Weights that were asked for in bf16 are used in bf16."""
+        if self.dtype == "bfloat16" and self.bf16 is None and not self.fp16:
+            return torch.bfloat16
+        return super()._precision(device)
 
     @classmethod
     def _advice(cls, name: str, known: list[str]) -> str:

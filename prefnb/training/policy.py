@@ -6,10 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/training/10_policy.ipynb #c02
+import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -22,11 +25,24 @@ from prefnb.distributed.engine import Engine, MakeOptimizer
 from prefnb.distributed.sharded import whole_parameters
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
-from prefnb.models.loading import is_saved_adapter, load_model, without_dropout
-from prefnb.models.presets import PRESETS, attached
+from prefnb.models.adapters import adapt, check_choice
+from prefnb.models.config import LoadingConfig, ModelConfig
+from prefnb.models.loading import (
+    accept_loaded,
+    adapter_dropout,
+    check_followed,
+    is_saved_adapter,
+    load_named,
+    load_tokenizer,
+    without_dropout,
+)
+from prefnb.models.peft import check_trainable, reads_weights
+from prefnb.models.precision import HALF, cast_weights, dtype_name, frozen_dtype, rounding_hooks
+from prefnb.models.presets import PRESETS, ExampleLosses, attached
+from prefnb.models.quantization import is_quantized, quantization_of, quantized_layers, scales_of
 from prefnb.scoring.api import make_scorer
 from prefnb.scoring.tables import digest, structure_digest, tensor_digest
-from prefnb.training.config import TrainingConfig
+from prefnb.training.config import ReferenceConfig, TrainingConfig
 
 # %% ../../nbs/training/10_policy.ipynb #c04
 def _is_narrow(weight: Any) -> bool:
@@ -34,29 +50,67 @@ def _is_narrow(weight: Any) -> bool:
 
 
 def widen(model: Any) -> None:
-    """Cast `model` to fp32, in place, if weights of half precision are to train."""
-    if narrow := [weight.dtype for weight in model.parameters() if weight.requires_grad and _is_narrow(weight)]:
-        model.float()
-        notify(f"the model came in {narrow[0]}, which rounds small updates away, so its weights are now fp32")
+    """`adapt` has upcast what trains."""
 
-# %% ../../nbs/training/10_policy.ipynb #c07
+# %% ../../nbs/training/10_policy.ipynb #c06
+def _check_placement(model: Any, args: TrainingConfig) -> None:
+    places = {str(weight.device) for weight in model.parameters()}
+    if len(places) > 1 or "meta" in places or "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+        where = " and ".join(sorted(place.replace("meta", "no device") for place in places))
+        raise ConfigError(
+            f"The model is spread over devices or offloaded (its weights are on {where}). Load it without device_map, "
+            "and share it among ranks with strategy='zero3', with offload=True if they lack the room."
+        )
+    if is_quantized(model):
+        _check_quantizable(args)
+
+
+def _check_quantizable(args: TrainingConfig) -> None:
+    if zero_stage(args) == 3 or args.tensor_parallel_size * args.pipeline_parallel_size > 1:
+        raise ConfigError(
+            "A quantised model must be whole on each rank. Use strategy='ddp', 'zero1' or 'zero2', without "
+            "tensor_parallel_size and pipeline_parallel_size, or load it without quantisation."
+        )
+
+# %% ../../nbs/training/10_policy.ipynb #c09
 _IN_CHARGE: WeakKeyDictionary[Any, Callable[[], Engine | None]] = WeakKeyDictionary()
 
 
-class Loaded:
-    """A model, from a name or as it was given."""
+def _quantizes(settings: LoadingConfig) -> bool:
+    return settings.load_in_4bit or settings.load_in_8bit or "quantization_config" in (settings.model_init_kwargs or {})
 
-    def __init__(self, source: Any, args: TrainingConfig, *, needs_weights: bool = False) -> None:
-        self.args = args
+
+class Loaded:
+    """A model, from a name or as it was given. `dtype` is that of a name, unless `settings` have one."""
+
+    def __init__(
+        self,
+        source: Any,
+        args: TrainingConfig,
+        *,
+        dtype: torch.dtype = torch.float32,
+        settings: LoadingConfig | None = None,
+        needs_weights: bool = False,
+    ) -> None:
+        self.args, self.needs_weights = args, needs_weights
+        self.settings = settings or LoadingConfig(**args._loading())
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        sharded = self.name and not needs_weights and not is_saved_adapter(source)
-        with loading(args) if sharded else nullcontext():
-            self.model = load_model(source, trust_remote_code=args.trust_remote_code)
+        self.model = accept_loaded(source) if self.name is None else self._load(self.name, dtype)
+        _check_placement(self.model, args)
+
+    def _load(self, name: str, dtype: torch.dtype) -> Any:
+        if _quantizes(self.settings):
+            _check_quantizable(self.args)
+        whole = self.needs_weights or is_saved_adapter(name, self.settings.model_revision)
+        with nullcontext() if whole else loading(self.args):
+            return load_named(name, self.settings, dtype, devices.pick_device())
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """A hash of each parameter, as it was when this was first asked for."""
         mine = {name: tensor_digest(weight) for name, weight in whole_parameters(self.model) if ranks.is_main()}
+        for name, layer in quantized_layers(self.model).items() if ranks.is_main() else ():
+            mine[f"{name}.weight"] = digest([mine[f"{name}.weight"], *map(tensor_digest, scales_of(layer))])
         return ranks.from_main(lambda: mine)
 
     @cached_property
@@ -78,7 +132,102 @@ class Loaded:
         _IN_CHARGE[key] = ref(engine)
         return engine
 
+# %% ../../nbs/training/10_policy.ipynb #c12
+class Policy(Loaded):
+    """The model that trains. `adapt` gives it its adapter, once the data is known."""
 
+    def __init__(self, source: Any, args: TrainingConfig, peft_config: Any = None) -> None:
+        check_choice(args.adapter, peft_config, args.train_regex)
+        check_trainable(peft_config, new=True)
+        self.peft_config, self.new_vectors = peft_config, False
+        if (
+            isinstance(source, str | os.PathLike)
+            and os.path.isdir(source)
+            and args.model_revision not in (None, "main")
+        ):
+            raise ConfigError(f"model_revision chooses among versions on the Hub, but {source} is a folder.")
+        precision = args._precision(devices.pick_device())
+        freezes = any((args.adapter, peft_config is not None, args.adapter_file, args.train_regex))
+        narrow = _quantizes(args) or (
+            precision == torch.bfloat16 and (freezes or is_saved_adapter(source, args.model_revision))
+        )
+        dtype = precision if narrow else torch.float32
+        reads = args.adapter_file or args.adapter not in (None, "lora", "ia3") or reads_weights(peft_config)
+        super().__init__(source, args, dtype=dtype, needs_weights=bool(reads))
+
+    def tokenizer(self, given: Any = None) -> Any:
+        """The tokenizer `given`, or else the model's."""
+        source = {name: getattr(self.args, name) for name in ("trust_remote_code", "model_revision")}
+        return load_tokenizer(self.name or self.model, given, **source)
+
+    def adapt(self, example_losses: ExampleLosses, data: Sequence[object]) -> None:
+        """Attach the adapter and upcast what trains. `fish` needs `example_losses`, which `data` identifies."""
+        args, plain = self.args, self.model
+        self._adapt_again = partial(self.adapt, example_losses, data)
+        if self.name is None:
+            freezes = args.adapter or self.peft_config is not None or args.adapter_file or args.train_regex
+            check_followed(plain, self.settings, freezes=bool(freezes))
+        if args.adapter == "fish":
+            plain.to(devices.pick_device())  # it sums gradients beside the weights
+        stem = Path(args.output_dir).expanduser() / f"fish-mask-{digest([self.name, *data, args.seed])[:16]}"
+        options = {name: getattr(args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
+        self.model = adapt(
+            plain, peft_config=self.peft_config, example_losses=example_losses, mask_stem=stem, **options
+        )
+        configs = getattr(self.model, "peft_config", {}).values()
+        for config in configs:
+            check_trainable(config, checkpointing=args.gradient_checkpointing)
+        learns_prompts = any(config.is_prompt_learning for config in configs)
+        self.new_vectors = self.model is not plain and not args.adapter_file and learns_prompts
+        self._notice_wide_weights()
+
+    def _notice_wide_weights(self) -> None:
+        wide = sum(w.nbytes for w in self.model.parameters() if w.dtype == torch.float32 and not w.requires_grad)
+        if wide > 2**28 and self.name is None and self.args._precision(devices.pick_device()) == torch.bfloat16:
+            notify(f"the frozen weights came in fp32 and stay so; loaded in bf16 they take {wide / 2**31:.1f} GiB less")
+
+    def reference(self, source: Any) -> Loaded:
+        """The `ref_model` called `source`, in the dtype and the quantisation of the policy's frozen weights."""
+        dtype, quantization = frozen_dtype(self.model), quantization_of(self.model)
+        if isinstance(source, str | os.PathLike):
+            settings = self.settings
+            if quantization and not _quantizes(settings) and quantized_layers(self.model):
+                kwargs = {**(settings.model_init_kwargs or {}), "quantization_config": quantization}
+                settings = replace(settings, model_init_kwargs=kwargs)
+            reference = Loaded(source, self.args, dtype=dtype, settings=settings)
+        else:
+            reference = Loaded(source, self.args)
+            if is_quantized(reference.model) != bool(quantization):
+                notify("only one of the model and ref_model is quantised, so the rounding counts as reward")
+        if frozen_dtype(reference.model) != dtype and not is_quantized(reference.model):
+            if reference.name is None:
+                reference.model = copy.deepcopy(reference.model)  # the user's stays as it is
+            cast_weights(reference.model, dtype)
+        return reference
+
+    @property
+    def form(self) -> dict[str, str]:
+        """How the model is held, for a run's identity."""
+        return {"frozen_dtype": dtype_name(frozen_dtype(self.model))}
+
+    def restore_form(self, identity: Mapping[str, Any]) -> bool:
+        """Hold the model as the run with `identity` did, if defaults have changed since. Returns whether they had."""
+        began_wide = identity.get("frozen_dtype", "float32") == "float32"
+        if not began_wide or frozen_dtype(self.model) not in HALF or self.args.dtype or is_quantized(self.model):
+            return False
+        if self.name is not None:
+            self.model = self._load(self.name, torch.float32)
+            self._adapt_again()
+        elif rounding_hooks(self.model):
+            cast_weights(self.model.float(), torch.float32)  # training a layer of its own made all of it fp32
+        else:
+            return False
+        for name in ("digests", "fingerprint"):
+            vars(self).pop(name, None)
+        notify("the run began with its frozen weights in fp32, and goes on so")
+        return True
+
+# %% ../../nbs/training/10_policy.ipynb #c15
 @contextmanager
 def training_mode(model: Any, args: TrainingConfig) -> Iterator[None]:
     """Set `model` up for training, and afterwards put it back as it was."""
@@ -86,8 +235,13 @@ def training_mode(model: Any, args: TrainingConfig) -> Iterator[None]:
         undo.callback(model.train, model.training)
         model.train()
         if args.disable_dropout:
-            undo.enter_context(without_dropout(model))
-        name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # renamed in v5
+            spared = adapter_dropout(model)
+            if isinstance(args, ReferenceConfig):
+                if spared and not (args.use_peft and args.lora_dropout == ModelConfig.lora_dropout):
+                    notify("the adapter's dropout is off, as it would count as reward; disable_dropout=False keeps it")
+                spared = set()
+            undo.enter_context(without_dropout(model, spared))
+        name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # renamed after 5.17
         if args.gradient_checkpointing and not getattr(model, f"is_{name}_checkpointing"):
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} does not support gradient_checkpointing.")

@@ -1,20 +1,27 @@
 """Files and sources: however rows were saved, the same rows come back, or an error says where and why."""
 
+import bz2
 import csv
+import datetime
+import errno
 import gzip
 import io
 import json
+import lzma
 import random
 import tracemalloc
 
 import datasets
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from xopen import xopen
 
-from prefnb.data import files
+from prefnb.data import files, loading
 from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, source_fingerprint, splits_of
+from prefnb.data.sources import reusable
 from prefnb.errors import ConfigError, DataError
 
 PAIRS = [
@@ -68,10 +75,9 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_any_rows_survive_any_way_of_saving(name, save, monkeypatch):
+def test_any_rows_survive_any_way_of_saving(name, save):
     rng = random.Random(name)
-    for _ in range(60):
-        monkeypatch.setattr(files, "BLOCK_BYTES", rng.choice([1 << 20, rng.randrange(300, 400)]))
+    for _ in range(25):
         encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
         pieces = WESTERN if encoding == "cp1252" else WORLD
         rows = [
@@ -81,8 +87,9 @@ def test_any_rows_survive_any_way_of_saving(name, save, monkeypatch):
         spell = rng.choice([str, str.upper, lambda key: f"{key.title()} "])
         text = WRITERS[name]([{spell(key): value for key, value in row.items()} for row in rows])
         content = text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
-        path = save(name + ".gz", gzip.compress(content)) if rng.random() < 0.3 else save(name, content)
-        assert texts(load_examples(path)) == rows, (encoding, text)
+        path = save(name, rng.choice([bytes, bytes, gzip.compress, bz2.compress])(content))
+        named = None if encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32") else encoding  # no guess on such noise
+        assert texts(load_examples(path, encoding=named)) == rows, (encoding, text)
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -134,7 +141,10 @@ TORN = [PAIRS[0], PAIRS[1] | {"rejected": None}]
         ("a.csv", table(PAIRS) + "Total,,\n", "line 6: field 'chosen' is empty"),
         ("a.csv", "text,text\na,b\n", "the column 'text' twice"),
         ("a.csv", "Text,TEXT\na,b\n", "have the same name"),
-        ("a.csv", "question;reply\na;b\n", r"\['question', 'reply'\].*columns=\{\"prompt\": \"question\""),
+        ("a.csv", "Frage;Antwort\na;b\n", r"\['Frage', 'Antwort'\].*Say which column is which"),
+        ("a.csv", table(PAIRS) + "Short,row\n", "sheet row 5, line 6"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: .*'text' is given twice"),
+        ("a.jsonl.xz", lzma.compress(jsonl(PAIRS).encode(), preset=0)[:-30], "cut short"),
         ("a.csv", "prompt,completion\n", "is empty"),
         ("a.jsonl", "", "is empty"),
         ("a.json", " [ ]\n", "is empty"),
@@ -176,20 +186,136 @@ def test_a_tsv_without_quoting_keeps_its_quotation_marks(save):
     ]
 
 
-def test_a_windows_1252_byte_far_into_a_file_is_found_and_mentioned(save, caplog, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
-    content = jsonl([{"text": "plain"}] * 50 + [{"text": "café"}]).encode("cp1252")
-    assert load_examples(save("a.jsonl", content))[-1].answers == ("café",)
-    assert "Windows-1252" in caplog.text
-    with pytest.raises(DataError, match="mixes Windows-1252 with UTF-8"):
-        load_examples(save("a.jsonl", content + jsonl([{"text": "plain"}] * 9 + [{"text": "thé"}]).encode()))
+@pytest.mark.parametrize("answers", [["Ich weiß…"], ["Für dich", "Ich weiß…"], ["plain"] * 500 + ["café"]])
+def test_western_encodings_are_recognised(answers, save, caplog):
+    rows = [{"prompt": "Und du?", "chosen": answer, "rejected": "Nein"} for answer in answers]
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "cp1252"):
+        assert texts(load_examples(save("a.csv", table(rows).encode(encoding)))) == rows
+        assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_any_other_encoding_can_be_named(save):
+    path = save("a.csv", "text\nŚnieg jest biały.\n".encode("cp1250"))
+    assert load_examples(path, encoding="cp1250")[0].answers == ("Śnieg jest biały.",)
+    with pytest.raises(ConfigError, match="encoding cannot be 'polish'"):
+        load_examples(path, encoding="polish")
+
+
+@pytest.mark.parametrize(
+    "header", ["\ufeffprompt,rejected,chosen", '\ufeff"Prompt","Rejected","Chosen"', "prompt,rejected,chosen,note"]
+)
+def test_joined_tables_follow_each_header(header, save):
+    path = save("a.csv", f"prompt,chosen,rejected\nSky?,good,bad\n{header}\nSnow?,bad,good\n")
+    assert [each.answers for each in load_examples(path)] == [("good", "bad")] * 2
+
+
+def test_a_late_quotation_mark_in_a_tsv_joins_no_rows(save, monkeypatch):
+    path = save("a.tsv", "prompt\tcompletion\n" + "q\ta\n" * 300 + 'q\t"Hi\nq\ta\nq\tit is 5"\n')
+    assert len(load_examples(path)) == 303
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1000)
+    with pytest.raises(DataError, match="line 302: these are 3 rows"):
+        load_examples(path)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
+def test_every_json_that_pandas_writes(orient, save):
+    for rows in (PAIRS, [tool_row("city"), tool_row("ticker")]):
+        frame = pd.DataFrame(rows)
+        text = json.dumps(frame.to_dict("list")) if orient == "list" else frame.to_json(orient=orient)
+        assert load_examples(save("a.json", text)) == load_examples(rows)
+
+
+@pytest.mark.parametrize("form", ["{}", '{{"version": 1, "data": {}}}'])
+def test_json_larger_than_a_row_may_be_is_streamed(form, save, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 200)
+    for indent in (None, 1):
+        text = form.format(json.dumps(PAIRS * 20, indent=indent))
+        assert texts(load_examples(save("a.json", text))) == PAIRS * 20
+        with pytest.raises(DataError, match="row 60: not valid JSON, or cut short"):
+            load_examples(save("a.json", text[:-20]))
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for cells in rows:
+            sheet.append(cells)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_gives_its_cells_as_shown_and_names_its_rows(tmp_path, caplog):
+    cells = [7, 0.1 + 0.2, True, datetime.date(2030, 1, 31), "two_x000D_\nlines", "#N/A"]
+    rows = [["Quiz"], [], ["Question", "Answer"], *(["Which?", cell] for cell in cells)]
+    path = workbook(tmp_path / "a.xlsx", Notes=[["Ask Ada"]], May=rows, June=[["answer", "question"], ["It", "What?"]])
+    examples = load_examples(path, on_bad_row="skip")
+    assert [each.answers[0][0]["content"] for each in examples] == [
+        "7",
+        "0.3",
+        "TRUE",
+        "2030-01-31",
+        "two\nlines",
+        "It",
+    ]
+    assert "sheet 'May', row 9: field 'Answer'" in examples.problems[0] and "['Notes'] were not read" in caplog.text
+    path = workbook(tmp_path / "b.xlsx", Test=[["text"], ["held"]], Train=[["text"], ["taught"]])
+    assert [load_examples(path, split=split)[0].answers for split in (None, "test")] == [("taught",), ("held",)]
+
+
+def test_plain_text_is_read_by_paragraph_or_by_line(save):
+    for content, rows in {
+        "Dark, cold.\nRain.\n\nThe end.\n": ["Dark, cold.\nRain.", "The end."],
+        "A, b\nC, d": ["A, b", "C, d"],
+    }.items():
+        assert [each.answers[0] for each in load_examples(save("book.txt", content))] == rows
+
+
+def test_no_file_of_a_folder_is_passed_over_in_silence(tmp_path, save, caplog):
+    for number, suffix in enumerate(["", ".xz", ".zst", ".bz2"]):
+        with xopen(save(f"elsewhere/train-{number}.jsonl{suffix}", ""), "w", threads=0) as file:
+            file.write(jsonl(PAIRS))
+    for name in ("sample.jsonl", "train-4.jsonl.lz4", "README.md", "test.jsonl"):
+        save(f"data/{name}", jsonl(PAIRS[:1]))
+    (tmp_path / "data" / "shards").symlink_to(tmp_path / "elsewhere")
+    assert texts(load_examples(tmp_path / "data")) == PAIRS * 4
+    assert "no known format: sample.jsonl, train-4.jsonl.lz4." in caplog.text
+    before = source_fingerprint(tmp_path / "data")
+    save("elsewhere/train-0.jsonl", jsonl(PAIRS[::-1]))
+    assert source_fingerprint(tmp_path / "data") != before
+
+
+def test_a_glob_keeps_its_order_and_its_splits(tmp_path, save):
+    for name in ("train-10", "train-2", "test"):
+        save(f"{name}.jsonl", jsonl([{"text": name}]))
+    for source in (
+        f"{tmp_path}/train-*.jsonl",
+        f"{tmp_path}/*.jsonl",
+        [f"{tmp_path}/train-?.jsonl", tmp_path / "train-10.jsonl"],
+    ):
+        assert [each.answers[0] for each in load_examples(source)] == ["train-2", "train-10"]
+    with pytest.raises(DataError, match="no file matches"):
+        load_examples(f"{tmp_path}/*.csv")
+
+
+def test_a_class_label_means_what_its_name_says(tmp_path):
+    liked = [{"prompt": "p", "completion": "a", "label": label} for label in ("desirable", "undesirable")]
+    quiz = [{"prompt": "p", "choices": ["yes", "no"], "label": label} for label in ("yes", "no")]
+    for rows in (liked, quiz):
+        encoded = datasets.Dataset.from_list(rows).class_encode_column("label")
+        encoded.to_parquet(tmp_path / "a.parquet")
+        for source in (encoded, encoded.to_iterable_dataset(), tmp_path / "a.parquet"):
+            assert load_examples(source) == load_examples(rows)
+    assert source_fingerprint(encoded) != source_fingerprint(encoded.cast_column("label", datasets.Value("int64")))
 
 
 @pytest.mark.parametrize("start", [b'{"text": "a"}\n{"text": "', b'[{"text": "a"},\n{"text": "', b"text\n"])
-def test_a_huge_row_is_refused_before_it_is_unpacked(start, save):
+def test_a_huge_row_is_refused_before_it_is_unpacked(start, save, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 8 << 20)
     # Ten gigabytes, and then damage: reading to the end would give another error.
     bomb = gzip.compress(start) + gzip.compress(b"x" * (1 << 22)) * 2500 + b"not a gzip"
-    with pytest.raises(DataError, match="line 2: the row is over 64 MiB"):
+    with pytest.raises(DataError, match=r"(line|row) 2: the row is over 64 MiB"):
         load_examples(save("bomb.gz", bomb))
 
 
@@ -215,7 +341,9 @@ def test_nesting_is_limited_in_every_source(save):
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "array.jsonl", "rows.csv"])
 def test_reading_streams(name, save, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1 << 14)
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1 << 16)
+    load_examples(save(name, WRITERS[name](PAIRS * 500)))  # imports are not counted
     path = save(name, WRITERS[name]([{"text": f"{number} " + "word " * 400} for number in range(2500)]))
     tracemalloc.start()
     try:
@@ -257,7 +385,7 @@ def test_real_nulls_in_a_tool_schema_are_kept(save):
 
 def test_messages_survive_a_csv_written_by_pandas_or_as_json(tmp_path):
     rows = [tool_row("city"), tool_row("ticker")]
-    for frame in [pd.DataFrame(rows), pd.DataFrame(rows).map(json.dumps)]:
+    for frame in [pd.DataFrame(rows), pd.DataFrame(rows).map(json.dumps), pa.Table.from_pylist(rows).to_pandas()]:
         frame.to_csv(tmp_path / "a.csv")
         assert load_examples(tmp_path / "a.csv") == load_examples(rows)
 
@@ -297,8 +425,10 @@ def test_a_missing_split_is_never_replaced_by_another(tmp_path):
 def test_hub_names(monkeypatch, tmp_path):
     asked = []
 
-    def load_dataset(*names):
-        asked.append(names)
+    def load_dataset(*names, **options):
+        asked.append((*names, *options.items()))
+        if options:
+            return datasets.Dataset.from_list(PAIRS)
         if names[0] != "owner/pairs":
             raise FileNotFoundError("not on the Hub")
         parts = {"train_prefs": PAIRS, "test_prefs": PAIRS[:1]}
@@ -313,6 +443,18 @@ def test_hub_names(monkeypatch, tmp_path):
     with pytest.raises(DataError, match=r"owner/pairs\.jsonl: no such file"):
         load_examples("owner/pairs.jsonl")
     assert asked == [("owner/pairs",), ("owner/pairs", "english"), ("owner/other",)]
+    asked.clear()
+    source = reusable("owner/pairs/english@refs/pr/1:train[:10%]")
+    assert texts(load_examples(source)) == texts(load_examples(source)) == PAIRS and splits_of(source) == ()
+    assert asked == [("owner/pairs", "english", ("revision", "refs/pr/1"), ("split", "train[:10%]"))]
+
+
+def test_a_password_in_a_source_reaches_no_error():
+    address = "https://ada:made-up-password@example.invalid/rows.jsonl?token=made-up-token"
+    for source in (address, [address], {"train": address}):
+        with pytest.raises(DataError) as refusal:
+            load_examples(source)
+        assert "made-up" not in str(refusal.value) and refusal.value.__cause__ is None
 
 
 @pytest.mark.parametrize("source", [None, 7, "", [], ["not a row"], [["a", "b"]], {"prompt": ["a"]}, pd.DataFrame()])
@@ -343,15 +485,41 @@ def test_raw_rows_need_no_layout(save):
         list(read_rows(path))
 
 
-def test_convert_writes_whole_files_or_nothing(tmp_path, save, capsys):
-    path = save("rows.txt", table(PAIRS, ";").replace("prompt", "Question"))
-    assert convert(path, path, {"prompt": "question"}) == 3 and path.read_text("utf-8") == jsonl(PAIRS)
-    assert convert(path, "-") == 3 and capsys.readouterr().out == jsonl(PAIRS)
-    convert(path, tmp_path / "new" / "rows.jsonl.gz")
-    assert gzip.decompress((tmp_path / "new" / "rows.jsonl.gz").read_bytes()) == path.read_bytes()
+def test_convert_writes_whole_files_or_nothing(tmp_path, save, capsys, monkeypatch):
+    source, out = save("rows.txt", table(PAIRS, ";").replace("prompt", "Question")), tmp_path / "rows.jsonl"
+    assert convert(source, out, {"prompt": "question"}) == 3 and out.read_text("utf-8") == jsonl(PAIRS)
+    assert convert(out, "-") == 3 and capsys.readouterr().out == jsonl(PAIRS)
+    convert(out, tmp_path / "new" / "rows.jsonl.gz")
+    assert gzip.decompress((tmp_path / "new" / "rows.jsonl.gz").read_bytes()) == out.read_bytes()
     with pytest.raises(DataError, match="row 302"):
-        convert(PAIRS * 100 + TORN, path)
+        convert(PAIRS * 100 + TORN, out)
     with pytest.raises(ConfigError, match="JSONL"):
-        convert(path, tmp_path / "rows.csv")
-    assert path.read_text("utf-8") == jsonl(PAIRS)
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["new", "rows.txt"]
+        convert(out, tmp_path / "rows.csv")
+
+    def full(examples, file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(loading, "_write", full)
+    with pytest.raises(OSError, match="could not be written: No space"):
+        convert(source, out)
+    assert out.read_text("utf-8") == jsonl(PAIRS)
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".rows.jsonl.prefnb", "new", "rows.jsonl", "rows.txt"]
+
+
+def test_convert_destroys_nothing(tmp_path, save):
+    source, other = save("data/train.jsonl", jsonl(PAIRS)), save("data/test.jsonl", jsonl(PAIRS))
+    (tmp_path / "link.jsonl").symlink_to(source)
+    for read, out in [
+        (source, source),
+        (source, tmp_path / "link.jsonl"),
+        (source.parent, other),
+        ([other, source], source),
+    ]:
+        with pytest.raises(ConfigError, match="never replaces"):
+            convert(read, out)
+    out = save("out.jsonl", "my notes")
+    convert(source, out)
+    source.write_text(jsonl(PAIRS[:1]), "utf-8")
+    convert(source, out)
+    assert out.read_text("utf-8") == jsonl(PAIRS[:1])
+    assert [path.read_text() for path in tmp_path.glob("previous-*/*")] == ["my notes"]

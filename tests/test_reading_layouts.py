@@ -9,9 +9,11 @@ from dataclasses import replace
 
 import pytest
 
-from prefnb.data.examples import Example
+from prefnb.data.examples import Example, TokenIds
 from prefnb.data.implicit_prompts import split_texts
+from prefnb.data.layouts import canonical
 from prefnb.data.loading import convert, load_examples
+from prefnb.data.questions import held_out_rows, question_groups
 from prefnb.errors import ConfigError, DataError
 
 
@@ -149,6 +151,57 @@ CASES = {
         single("conversation", [ASK], [CALLED], tools=TOOLS),
     ),
     "text": ({"text": "Once.", "url": "x"}, single("text", "", "Once.")),
+    "question and answer": ({"Question": "Capital?", "Answer": "Oslo."}, single("completion", [ASK], [GOOD])),
+    "roles as columns": (
+        {"system": "Be brief.", "user": "Capital?", "assistant": "Oslo."},
+        single("completion", [SYSTEM, ASK], [GOOD]),
+    ),
+    "judged answer": (
+        {"query": "Capital?", "reply": "Oslo.", "label": "Thumbs up"},
+        single("unpaired", [ASK], [GOOD], label=True),
+    ),
+    "user and pair": ({"user": "The capital?", **ANSWERS}, pair([said("user", "The capital?")])),
+    "lettered options": ({"question": "p", "A": "no", "B": "yes", "answer": "B"}, choice(1)),
+    "winner by letter": (
+        {"question": "Capital?", "Answer A": "Bergen.", "Answer B": "Oslo.", "Winner": "b"},
+        pair([ASK]),
+    ),
+    "winner from 0": (
+        {"prompt": "Capital?", "response_0": "Bergen.", "response_1": "Oslo.", "better_response_id": 1},
+        pair([ASK]),
+    ),
+    "winner from 1": (
+        {"instruction": "Capital?", "output_1": "Oslo.", "output_2": "Bergen.", "preference": 1},
+        pair([ASK]),
+    ),
+    "arena": ({"conversation_a": [ASK, BAD], "conversation_b": [ASK, GOOD], "winner": "model_b"}, pair([ASK])),
+    "tie": (
+        {"question": "Capital?", "A": "Oslo.", "B": "Bergen.", "winner": "tie (bothbad)"},
+        replace(pair([ASK]), pairs=()),
+    ),
+    "ms-swift": ({"messages": [*EARLIER, ASK, GOOD], "rejected_response": "Bergen."}, pair([*EARLIER, ASK])),
+    "Fireworks": (
+        {"chosen": {"messages": [ASK, GOOD], "tools": TOOLS}, "rejected": {"messages": [ASK, BAD]}},
+        pair([ASK], tools=TOOLS),
+    ),
+    "Bedrock": (
+        {"system": [{"text": "Be brief."}], "messages": [ASK, GOOD]},
+        single("conversation", [SYSTEM, ASK], [GOOD]),
+    ),
+    "Gemini": (
+        {
+            "systemInstruction": {"parts": [{"text": "Be brief."}]},
+            "contents": [ASK, {"role": "model", "parts": [{"text": "Oslo."}]}],
+        },
+        single("conversation", [SYSTEM, ASK], [GOOD]),
+    ),
+    "Firefly": ({"conversation": [{"human": "Capital?", "assistant": "Oslo."}]}, single("conversation", [ASK], [GOOD])),
+    "template variables": (
+        {"messages": [ASK, GOOD], "chat_template_kwargs": {"terse": True}, "documents": ["Atlas"]},
+        single("conversation", [ASK], [GOOD], variables={"terse": True, "documents": [{"text": "Atlas"}]}),
+    ),
+    "token ids": ({"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, single("text", TokenIds(), "(5) (6) 7")),
+    "pair of token ids": ({"prompt_ids": [5], "chosen_ids": [6, 1], "rejected_ids": [7]}, pair("5", "6 1", "7")),
     "prompt alone": ({"id": 1, "prompt": "p"}, Example(kind="prompt", prompt="p", answers=())),
 }
 
@@ -188,6 +241,14 @@ def test_a_layout_is_recognised_and_converts_to_an_equal_example(row, expected, 
         (ABC | {"scores": [1, 2, 3], "ranks": [1, 2, 3]}, "contradicts"),
         (ABC | {"pairs": [[0, 3]]}, "index from 0 to 2"),
         (ABC | {"pairs": [[1, 1]]}, "two different"),
+        (
+            {"prompt": "p", "answers": ["a"] * 10_000, "scores": [*range(10_000)]},
+            "10,000 answers, and the limit is 1,024",
+        ),
+        ({"question": "q", "response_a": "x", "response_b": "y", "winner": 1}, "field 'winner' must be A, B, tie"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "unshifted"),
+        ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "several packed examples"),
+        ({"messages": [ASK, GOOD], "images": ["cat.png"]}, "field 'images' is filled"),
         (NO_YES | {"label": 2}, "field 'label' must be an index from 0 to 1"),
         (NO_YES | {"label": "perhaps"}, "one of the choices"),
         ({"prompt": "p", "choices": ["only"]}, "two or more"),
@@ -239,7 +300,7 @@ def test_layouts_mix_only_within_one_kind_of_verdict():
         load_examples([CASES[name][0] for name in ("completion", "completion", "thumbs down")])
 
 
-def test_any_damage_to_a_row_gives_a_data_error_or_an_example_that_converts(tmp_path):
+def test_any_damage_to_a_row_gives_a_data_error_or_an_example_that_converts():
     def places(node):
         for key in node if isinstance(node, dict) else range(len(node)):
             yield node, key
@@ -279,8 +340,8 @@ def test_any_damage_to_a_row_gives_a_data_error_or_an_example_that_converts(tmp_
             assert "row 1" in str(error)
             refused += 1
         else:
-            convert(examples, tmp_path / "out.jsonl")
-            assert "NaN" in json.dumps(row) or load_examples(tmp_path / "out.jsonl") == examples, row
+            written = json.loads(json.dumps(canonical(examples[0])))
+            assert "NaN" in json.dumps(row) or load_examples([written]) == examples, row
     assert 600 < refused < 1300
 
 
@@ -354,6 +415,62 @@ def test_odd_rows_are_kept_and_mentioned(caplog):
     examples = load_examples(rows)
     assert len(examples) == 2 and examples.unused == ("problem",)
     assert "an empty prompt" in caplog.text and "an empty answer" in caplog.text
+
+
+def test_a_column_that_holds_something_is_read_or_named(caplog):
+    row = {"row_id": 1, "prompt": "Translate.", "response": "dog", "note": ""}
+    load_examples([row])
+    load_examples([row | {"input": "Hund"}], {"input": None})
+    assert not caplog.messages
+    assert load_examples([row] * 200 + [row | {"input": "Hund"}]).unused == ("row_id", "note", "input")
+    assert "Columns not used: input (" in caplog.text
+
+
+def test_advice_is_right_or_absent():
+    ticket = {"Ticket": "T-7", "Date": "12/03/2026", "Agent reply": "It ships today.", "Customer": "Where is it?"}
+    advice = []
+    for row in (ticket, ticket | {"Stars": 1}, ticket | {"Draft": "We lost it."}, {"x": "It is so.", "y": "So it is."}):
+        with pytest.raises(DataError) as refusal:
+            load_examples([row])
+        advice.append(str(refusal.value).partition("columns=")[2])
+    assert advice[1:] == ["", "", ""]
+    (example,) = load_examples([ticket], json.loads(advice[0].rstrip(".")))
+    assert example == single("completion", [said("user", "Where is it?")], [said("assistant", "It ships today.")])
+
+
+def test_one_message_to_a_row(tmp_path):
+    chats = [[*EARLIER, ASK, GOOD], [SYSTEM, ASK, BAD]]
+    rows = [{"Case": name, "turn": 5 * at, **turn} for name, chat in enumerate(chats) for at, turn in enumerate(chat)]
+    shuffled = rows[:1] + random.Random(0).sample(rows[1:], 6)
+    expected = load_examples([{"messages": chat} for chat in chats])
+    assert load_examples(shuffled, {"conversation_id": "Case"}) == expected
+    (path := tmp_path / "log.csv").write_text(
+        "chat_id,speaker,text\n1,Human,Capital?\n,Bot,Oslo.\n2,Human,Hi\n2,Cat,Mew\n"
+    )
+    examples = load_examples(path, on_bad_row="skip")
+    assert list(examples) == [single("conversation", [ASK], [GOOD])] and "line 5" in examples.problems[0]
+    (path := tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    assert load_examples(path) == load_examples(chats) == expected
+
+
+def test_held_out_rows_share_no_question_with_the_rest():
+    rng = random.Random(0)
+
+    def answer():
+        return f" {rng.choice(['The', 'Sure. It', 'Well,'])} {rng.random()}"
+
+    asked = [f"Be brief.\nWhat is number {number // 5}?" for number in range(500)]
+    implicit = [{"chosen": question + answer(), "rejected": question + answer()} for question in asked]
+    chats = [
+        {"messages": [said("system", answer()), said("user", question), GOOD, said("user", answer()), BAD]}
+        for question in asked
+    ]
+    for rows in (implicit, chats):
+        marks = held_out_rows(question_groups(load_examples(rows)), 50)
+        held, trained = (
+            {question for question, mark in zip(asked, marks, strict=True) if mark == side} for side in (True, False)
+        )
+        assert len(held) == 10 and held.isdisjoint(trained)
 
 
 def test_examples_are_a_sequence_and_a_source():

@@ -14,7 +14,7 @@ import pytest
 from prefnb.data import store as stores
 from prefnb.data.config import DataConfig, SupervisedDataConfig
 from prefnb.data.inspecting import PreferenceDataConfig, inspect
-from prefnb.data.store import TokenStore, prepare
+from prefnb.data.store import TokenStore, prepare, report_overlap
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_tokenizer
 
@@ -82,8 +82,9 @@ def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, bui
         caplog.clear()
         assert len(prepare(path, tokenizer, config, job="dpo")) == 5
         heard.append(caplog.messages)
-    assert heard[0] == heard[1] and builds() == 1 and len(heard[0]) == 5
+    assert heard[0] == heard[1] and builds() == 1 and len(heard[0]) == 6
     for words, line in [
+        ("without the chat template", 1),
         ("earlier row", 2),
         ("skipped 1", 3),
         ("same token for token", 4),
@@ -139,13 +140,33 @@ def test_a_named_folder_is_refreshed_but_never_taken_over(tmp_path, tokenizer, c
     assert len(TokenStore(tmp_path / "mine")) == 3
 
 
+@pytest.mark.skipif(os.name != "posix", reason="permissions")
+def test_only_its_owner_can_enter_a_store(tmp_path, tokenizer, config):
+    (tmp_path / "cache" / "tokens").mkdir(mode=0o755, parents=True)  # as an earlier release left it
+    cached, named = (
+        prepare(sums(2), tokenizer, config, job="sft", folder=folder) for folder in (None, tmp_path / "mine")
+    )
+    assert [folder.stat().st_mode & 0o077 for folder in (cached.folder, cached.folder.parent, named.folder)] == [0] * 3
+
+
+def test_evaluation_rows_that_are_trained_on_are_counted(tokenizer, config, caplog):
+    train, fair, leaky = (
+        prepare(sums(12)[part], tokenizer, config, job="sft", quiet=True)
+        for part in (slice(8), slice(8, 12), slice(5, 12))
+    )
+    report_overlap(train, fair)
+    assert not caplog.messages
+    report_overlap(train, leaky)
+    assert "3 of 7 evaluation rows" in caplog.text
+
+
 def test_workers_give_the_same_store_and_the_same_errors(tmp_path, tokenizer, config):
     parallel = replace(config, dataset_num_proc=2, cache_dir=tmp_path / "other")
     one, many = (prepare(sums(700), tokenizer, each, job="sft") for each in (config, parallel))
     assert one.folder != many.folder and one.fingerprint == many.fingerprint and many[699].row == 699
     with pytest.raises(DataError, match="row 1: dpo needs"):
         prepare(sums(700), tokenizer, parallel, job="dpo")
-    assert not list(Path(parallel.cache_dir).rglob("*.partial"))
+    assert not list(Path(parallel.cache_dir).rglob("*.draft-*"))
 
 
 @forks
@@ -181,9 +202,9 @@ def test_a_killed_build_blocks_nobody_and_leaves_nothing_stale(tokenizer, config
     process = multiprocessing.get_context("fork").Process(target=die_halfway)
     process.start()
     process.join(120)
-    assert process.exitcode == -signal.SIGKILL and list(Path(config.cache_dir).rglob("*.partial"))
+    assert process.exitcode == -signal.SIGKILL and list(Path(config.cache_dir).rglob("*.draft-*"))
     assert len(prepare(sums(300), tokenizer, config, job="sft")) == 300
-    assert not list(Path(config.cache_dir).rglob("*.partial"))
+    assert not list(Path(config.cache_dir).rglob("*.draft-*"))
 
 
 def test_six_votes_on_four_answers_cost_one_prompt_and_four_answers(tokenizer):

@@ -276,6 +276,26 @@ def test_messages_for_an_encoder_end_with_its_end_token_even_when_cut():
     assert scored_text(tokenizer, tokens) == ["Yes<|im_end|>"]
 
 
+def test_token_ids_are_trained_on_as_they_are():
+    row = {
+        "input_ids": [5, 60, 70, 80, 90, 0],
+        "labels": [-100, -100, 70, -100, 90, 0],
+        "attention_mask": [1] * 5 + [0],
+    }
+    [tokens] = prepare([row], tiny_tokenizer(), DataConfig(), job="sft")
+    assert (tokens.prompt.tolist(), tokens.answers[0].tolist()) == ([5, 60], [70, 80, 90])
+    assert tokens.scored[0].tolist() == [True, False, True]
+    with pytest.raises(DataError, match="beyond the tokenizer"):
+        prepare([{"input_ids": [5, 99_999]}], tiny_tokenizer(), DataConfig(), job="sft")
+
+
+def test_the_context_of_the_model_is_a_limit():
+    rows, config = [{"text": "the sky is blue " * 50}], DataConfig(max_length=None)
+    assert prepare(rows, tiny_tokenizer(), config, job="sft", context=32)[0].size == 32
+    with pytest.raises(DataError, match="32, the model's context length"):
+        prepare(rows, tiny_tokenizer(), replace(config, on_long_row="error"), job="sft", context=32)
+
+
 def test_characters_that_the_tokenizer_loses_are_reported():
     rows = [{"prompt": "Which colour?", "completion": answer} for answer in ("blue", "蓝色")]
     tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-small")

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from prefnb.data.files import check_encoding, plain_name
 from prefnb.data.row_readers import PromptTemplate
-from prefnb.data.tables import plain_name
+from prefnb.disk import DiskFull, disk_errors
 from prefnb.errors import ConfigError
 from prefnb.settings import Settings, setting
 
@@ -44,6 +45,7 @@ class DataConfig(Settings):
     columns: Mapping[str, str | Sequence[str] | None] | None = setting(
         None, 'Names for an unknown layout, as {"prompt": "question", ...}.'
     )
+    encoding: str | None = setting(None, 'Of text files, such as "cp1250". None: UTF-8, UTF-16 or Windows-1252.')
     on_bad_row: Literal["error", "skip"] = setting("error", "Stop at a broken row, or leave it out and count it.")
     max_length: int | None = setting(
         1024, "Most tokens in a prompt with one answer. None: the model's context.", at_least=2
@@ -74,6 +76,7 @@ class DataConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_encoding(self.encoding)
         check_rampup(self.rampup_batch_size, self.global_batch_size)
         chosen = [name for name in ("truncation_field", "truncation_side") if getattr(self, name) is not None]
         if chosen and self.on_long_row != "cut":
@@ -144,7 +147,10 @@ def cache_folder(cache_dir: str | None = None) -> Path:
         chosen = platformdirs.user_cache_dir("prefnb")
     folder = Path(chosen).expanduser().absolute()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with disk_errors(folder, "Make room there, or set cache_dir."):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except DiskFull:
+        raise
     except OSError as error:
         raise ConfigError(f"The cache cannot be in {folder} ({error.strerror}). Set cache_dir.") from None
     return folder

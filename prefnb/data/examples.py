@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}, and "tool_calls" where there are any
 Content = str | list[Message]
+MAX_ANSWERS = 1024  # in one row: a ranking of K answers has K * (K - 1) / 2 pairs
 Kind = Literal["completion", "conversation", "text", "preference", "unpaired", "choice", "prompt"]
 Ids = NDArray[np.int32]
 
@@ -29,6 +30,7 @@ class Example:
     scores: tuple[float, ...] | None = None  # one per answer; higher is better
     label: int | bool | None = None
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None  # for the chat template, such as `documents`
     origin: str = field(default="", compare=False)  # "pairs.jsonl, line 7"
 
     def _repr_html_(self) -> str:
@@ -37,6 +39,23 @@ class Example:
         return show_example(self).html
 
 # %% ../../nbs/data/00_examples.ipynb #c07
+class TokenIds(str):
+    """Token ids as text: "(5) (60) 70 1". Those in brackets are read, and not scored."""
+
+    @classmethod
+    def of(cls, ids: list[int], scored: list[bool] | None = None) -> "TokenIds":
+        marks = scored or [True] * len(ids)
+        return cls(" ".join(str(id) if mark else f"({id})" for id, mark in zip(ids, marks, strict=True)))
+
+    @property
+    def ids(self) -> list[int]:
+        return [int(word.strip("()")) for word in self.split()]
+
+    @property
+    def scored(self) -> list[bool]:
+        return [not word.startswith("(") for word in self.split()]
+
+# %% ../../nbs/data/00_examples.ipynb #c10
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tokenized:
     """An example as token ids. The prompt is never scored, and has at least one token."""

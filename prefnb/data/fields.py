@@ -14,8 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prefnb.data.files import MAX_DEPTH, MAX_ROW_BYTES, Row, is_damaged, is_too_deep
-from prefnb.data.tables import plain_name
+from prefnb.data.files import MAX_DEPTH, MAX_ROW_BYTES, ClassValue, Row, is_damaged, is_too_deep, plain_name
 from prefnb.errors import DataError
 
 T = TypeVar("T")
@@ -38,12 +37,40 @@ def as_text(value: Any) -> str:
         if is_damaged(value):
             raise BadValue("has half of a character (a lone surrogate, such as \\ud83d): the text was cut inside it")
         return value
+    if isinstance(value, ClassValue):
+        return value.name
     if isinstance(value, int | float):
         cure = "Put it in quotes, or read the table with dtype=str"
         raise BadValue(f"must be text, but is the {type(value).__name__} {value}, whose spelling is lost. {cure}")
     raise BadValue(f"must be text, but is {shown(value)}")
 
 # %% ../../nbs/data/06_fields.ipynb #c07
+_PIECE = re.compile(
+    r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|array\(|(?:,\s*dtype=[\w'<]+)?\)|[\w.+-]+|\S""", re.DOTALL
+)
+
+
+def _without_nulls(value: Any, from_arrow: bool, parent: str = "") -> Any:
+    """`value` without the nulls that Arrow added. One among a schema's properties can have no other source."""
+    if isinstance(value, dict):
+        kept = (key for key in value if value[key] is not None or not (from_arrow or parent == "properties"))
+        return {key: _without_nulls(value[key], from_arrow, key) for key in kept}
+    return [_without_nulls(item, from_arrow) for item in value] if isinstance(value, list) else value
+
+
+def _from_python(text: str) -> Any:
+    """The value that Python or NumPy printed as `text`."""
+    pieces: list[str] = []
+    from_numpy = "array([" in text
+    for piece in _PIECE.findall(text):
+        if pieces and pieces[-1] not in "[{(,:" and piece[0] not in "]}),:":
+            pieces.append(",")
+            from_numpy = True
+        pieces.append("(" if piece == "array(" else ")" if piece.endswith(")") else piece)
+    value = json.loads(json.dumps(ast.literal_eval("".join(pieces))))
+    return _without_nulls(value, from_numpy)
+
+
 def decoded(value: Any) -> Any:
     """The list or dict that a text spells. Anything but a text is passed through."""
     if not isinstance(value, str):
@@ -52,9 +79,7 @@ def decoded(value: Any) -> Any:
         try:
             result = json.loads(value, strict=False)
         except ValueError:
-            if re.search(r"""['"]\s+['"]""", re.sub(r"""(['"])(?:\\.|(?!\1)[^\\])*+\1""", "''", value)):
-                raise
-            result = json.loads(json.dumps(ast.literal_eval(value.strip())))
+            result = _from_python(value)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         depth = f", nested at most {MAX_DEPTH} deep" * (value.count("[") + value.count("{") > MAX_DEPTH)
         raise BadValue(f"must be valid JSON{depth}, but is {shown(value)}") from None
@@ -91,20 +116,33 @@ def as_index(value: Any, count: int) -> int:
     return int(number)
 
 
-VERDICTS = dict.fromkeys(["true", "yes", "good", "desirable", "1", "1.0"], True)
-VERDICTS |= dict.fromkeys(["false", "no", "bad", "undesirable", "0", "0.0"], False)
+VERDICTS = dict.fromkeys(["true", "yes", "good", "desirable", "1", "1.0", "thumbs_up", "👍", "chosen"], True)
+VERDICTS |= dict.fromkeys(["false", "no", "bad", "undesirable", "0", "0.0", "thumbs_down", "👎", "rejected"], False)
 
 
 def as_verdict(value: Any) -> bool:
-    if (verdict := VERDICTS.get(str(value).strip().lower())) is None:
-        cure = 'If the column is no verdict on the answer, ignore it: columns={"label": None}'
-        raise BadValue(f"must be true or false, but is {shown(value)}. {cure}")
+    word = plain_name(value.name if isinstance(value, ClassValue) else str(value))
+    if (verdict := VERDICTS.get(word)) is None:
+        cure = "If it judges the answer, turn the column into those two. If it is a topic or the like, ignore it"
+        raise BadValue(f'must be true or false, but is {shown(value)}. {cure}: columns={{"label": None}}')
     return verdict
 
 # %% ../../nbs/data/06_fields.ipynb #c12
+def _class_as_choice(value: ClassValue, choices: Sequence[str]) -> str | int:
+    classes = {name.strip().casefold() for name in value.names}
+    if (
+        classes <= set(choices)
+        or classes <= {"true", "false"}
+        or all(re.fullmatch("[A-Z]", name) for name in value.names)
+    ):
+        return value.name
+    return int(value.name) if "0" in classes and all(map(str.isdecimal, classes)) else int(value)
+
+
 def as_choice(value: Any, choices: Sequence[str], cells: bool = False) -> int | None:
     """The index of the choice that `value` stands for, or None if the label is hidden."""
     names = [choice.strip().casefold() for choice in choices]
+    value = _class_as_choice(value, names) if isinstance(value, ClassValue) else value
     word = str(value).strip().casefold()
     if isinstance(value, str) and (value in choices or word in names):
         index = choices.index(value) if value in choices else names.index(word)

@@ -16,7 +16,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from prefnb.data.config import DataConfig, SupervisedDataConfig
+from prefnb.data.config import DataConfig, SupervisedDataConfig, context_length
 from prefnb.data.encoding import common_length, tokenizer_from, with_chat_template
 from prefnb.data.examples import Tokenized
 from prefnb.data.jobs import Job
@@ -24,6 +24,7 @@ from prefnb.data.loading import iter_examples
 from prefnb.data.packing import PackingStatistics, packs_of
 from prefnb.data.report import Report
 from prefnb.data.sampling import Sampler
+from prefnb.data.sources import reusable
 from prefnb.data.store import TokenStore, overheard, prepare
 from prefnb.data.turns import marked, strand_of
 from prefnb.errors import ConfigError, did_you_mean
@@ -71,7 +72,6 @@ class Inspection:
         lines = [
             f"{report.name}: {report.layout} layout, {_some(report.rows, 'row')} ({kinds})",
             f"For {self.job}: {_some(self.examples, 'example')}, {lengths['scored'].sum():,} scored {self.unit}",
-            *([f"Columns not used: {', '.join(report.unused)}"] if report.unused else []),
             "",
             f"{self.unit.capitalize():<10}" + "".join(f"{head:>9}" for head in ("min", "median", "mean", "95%", "max")),
         ]
@@ -125,7 +125,9 @@ _CONFIG_OF = {"sft": SupervisedDataConfig, "test": SupervisedDataConfig, "dpo": 
 
 
 def _job_for(source: Any, split: str | None, settings: dict[str, Any]) -> Job:
-    options = {name: settings[name] for name in ("columns", "on_bad_row", "prompt_template") if name in settings}
+    options = {
+        name: settings[name] for name in ("columns", "encoding", "on_bad_row", "prompt_template") if name in settings
+    }
     with overheard([]):  # the report will say it
         first = next(iter_examples(source, split=split, **options), None)
     return _JOB_OF.get(first.kind if first else "", "sft")
@@ -141,16 +143,14 @@ def _byte_tokenizer() -> Any:
     return with_chat_template(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>"), "plain")
 
 
-def _is_encoder_decoder(model: Any) -> bool:
+def _config_of(model: Any) -> Any:
+    """The config of a named model, or None for a tokenizer or a folder with only that."""
     from transformers import AutoConfig
 
     try:
-        return (
-            isinstance(model, str | Path)
-            and AutoConfig.from_pretrained(model, trust_remote_code=False).is_encoder_decoder
-        )
-    except (OSError, ValueError):  # a folder with a tokenizer only
-        return False
+        return AutoConfig.from_pretrained(model, trust_remote_code=False) if isinstance(model, str | Path) else None
+    except (OSError, ValueError):
+        return None
 
 
 def _saved(
@@ -188,12 +188,16 @@ def inspect(
         raise ConfigError(f"job cannot be {job!r}.{did_you_mean(str(job), get_args(Job))}")
     if model is None and (idle := [name for name in ("max_length", "packed_sequence_size") if settings.get(name)]):
         raise ConfigError(f"{idle[0]} counts tokens, so it needs a model.")
-    source = list(source) if isinstance(source, Iterator) else source
+    source = reusable(source)
     job = job or _job_for(source, split, settings)
     config = _CONFIG_OF.get(job, DataConfig)(**settings | ({"max_length": None} if model is None else {}))
     tokenizer = _byte_tokenizer() if model is None else tokenizer_from(model)
-    two_parts = _is_encoder_decoder(model) if encoder_decoder is None else encoder_decoder
-    store = prepare(source, tokenizer, config, job=job, encoder_decoder=two_parts, split=split, quiet=True)
+    model_config = _config_of(model)
+    two_parts = getattr(model_config, "is_encoder_decoder", False) if encoder_decoder is None else encoder_decoder
+    context = model_config and context_length(model_config)
+    store = prepare(
+        source, tokenizer, config, job=job, encoder_decoder=two_parts, context=context, split=split, quiet=True
+    )
     if not -len(store) <= row < len(store):
         raise ConfigError(f"There is no example {row}: they are numbered from 0 to {len(store) - 1}.")
     packs = (

@@ -89,7 +89,7 @@ def group_by_prompt(rows: Iterable[tuple[int, Example]]) -> Iterator[tuple[int, 
     groups: dict[str | int, tuple[int, Example, dict[str, int], list[Any], list[tuple[int, int]]]] = {}
     for row, example in rows:
         stays = example.kind != "preference" or example.scores is not None
-        key = row if stays else content_key([example.prompt, example.tools])
+        key = row if stays else content_key([example.prompt, example.tools, example.variables])
         _, _, places, answers, pairs = groups.setdefault(key, (row, example, {}, [], []))
         if not stays:
             moved = [places.setdefault(content_key(answer), len(places)) for answer in example.answers]

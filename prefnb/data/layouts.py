@@ -11,15 +11,17 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from string import ascii_lowercase
 from typing import Any
 
 from prefnb.data import row_readers as readers
-from prefnb.data.examples import Example
+from prefnb.data.examples import Example, TokenIds
 from prefnb.data.fields import Column, Columns, Record, Rivals, names_of
-from prefnb.data.files import Row
+from prefnb.data.files import Row, plain_name
 from prefnb.data.implicit_prompts import is_transcript
+from prefnb.data.questions import IMPLICIT
 from prefnb.data.row_readers import PromptTemplate, pairs_of
-from prefnb.data.tables import plain_name
 from prefnb.errors import ConfigError, DataError, did_you_mean
 
 # %% ../../nbs/data/10_layouts.ipynb #c04
@@ -45,21 +47,57 @@ class Layout:
         return bound
 
 # %% ../../nbs/data/10_layouts.ipynb #c06
-_CHAT = "system|system_prompt|system_message history tools|functions"
+_SYSTEM = "system|system_prompt|system_message|system_instruction|systeminstruction"
+_CHAT = f"{_SYSTEM} history tools|functions chat_template_kwargs documents"
 _ALPACA = f"input|context {_CHAT}"
 _MESSAGES = "messages|conversations|conversation"
 _PAIR = "chosen|chosen_response|response_chosen rejected|rejected_response|response_rejected"
 _ANSWER, _OUTPUT, _LABEL = "completion|response", "completion|output|response", "label|kto_tag"
 _PROMPT, _QUESTION = f"prompt|{_MESSAGES}", "instruction|question|query|input|context"
 _ANSWERS, _RANKING = "answers|completions|responses", f"scores|ratings|rewards ranks pairs {_CHAT}"
-_GOLD = f"label|answer|answer_index|gold|target {_CHAT}"
+_CORRECT = "answer|answer_index|gold|target|correct_answer|correct"
+_GOLD = f"label|{_CORRECT} {_CHAT}"
+_ASKED = "instruction|question|query|user|human|user_message|user_prompt|user_input|q"
+_REPLY = "completion|answer|assistant|response|reply|output|bot|gpt|assistant_message|assistant_response|a"
+_STEMS = ("response", "answer", "completion", "output", "reply", "conversation")
+_FIRST, _SECOND = (
+    "|".join([*(f"{stem}{gap}{mark}" for mark in marks for stem in _STEMS for gap in ("_", "")), marks[0]])
+    for marks in ("a01", "b12")
+)
+_JUDGED = f"{_FIRST} {_SECOND} winner|preferred|preference|better|best|better_response_id|chosen|choice|vote|label"
+_MASKS = "labels completion_mask|loss_mask assistant_masks attention_mask position_ids seq_lengths"
+_PROMPT_IDS, _COMPLETION_IDS = "prompt_ids|prompt_input_ids", "completion_ids|completion_input_ids"
 
 LAYOUTS = [
     Layout("OpenAI pairs", "pairs", readers.read_openai_pair, "input preferred_output non_preferred_output", _CHAT),
     Layout("pairs", "pairs", readers.read_pair, f"prompt {_PAIR}", _CHAT),
     Layout("ShareGPT pairs", "pairs", readers.read_pair, f"{_MESSAGES} {_PAIR}", _CHAT),
     Layout("Alpaca pairs", "pairs", readers.read_pair, f"{_QUESTION} {_PAIR}", _ALPACA),
-    Layout("pairs with an implicit prompt", "pairs", readers.read_pair, _PAIR, _CHAT),
+    Layout(IMPLICIT, "pairs", readers.read_pair, _PAIR, _CHAT),
+    Layout(
+        "ms-swift pairs", "pairs", readers.read_swift_pair, f"{_MESSAGES} rejected_response|rejected_messages", _CHAT
+    ),
+    Layout(
+        "ms-swift pairs",
+        "pairs",
+        readers.read_pair,
+        "instruction|query chosen|response rejected|rejected_response",
+        _ALPACA,
+    ),
+    Layout(
+        "two answers and a winner",
+        "pairs",
+        readers.read_judged_pair,
+        f"{_ASKED}|prompt|input {_JUDGED}",
+        f"model_a model_b {_ALPACA}",
+    ),
+    Layout(
+        "two answers and a winner",
+        "pairs",
+        readers.read_judged_pair,
+        "response_a|conversation_a response_b|conversation_b winner",
+        f"model_a model_b {_CHAT}",
+    ),
     Layout("ranked answers", "pairs", readers.read_ranked, f"{_PROMPT} {_ANSWERS}", _RANKING),
     Layout("NeMo RL ranked answers", "pairs", readers.read_nemo_ranked, "context completions", _RANKING),
     Layout("ranked answers", "pairs", readers.read_ranked, f"instruction {_ANSWERS}", f"input {_RANKING}"),
@@ -74,12 +112,24 @@ LAYOUTS = [
     Layout("Alpaca", "imitate", readers.read_completion, f"instruction {_OUTPUT}", _ALPACA),
     Layout("NeMo input and output", "imitate", readers.read_input_output, "input output", "system"),
     Layout("text", "imitate", readers.read_text, "text"),
-    Layout("prompts", None, readers.read_prompt, "instruction", _ALPACA),
+    Layout("labelled answers", "label", readers.read_completion, f"{_ASKED} {_REPLY} {_LABEL}", _ALPACA),
+    Layout("questions and answers", "imitate", readers.read_completion, f"{_ASKED} {_REPLY}", _ALPACA),
+    Layout("Gemini", "imitate", readers.read_conversation, "messages|contents", _CHAT),
+    Layout(
+        "token ids",
+        "pairs",
+        readers.read_token_parts,
+        f"{_PROMPT_IDS} chosen_ids|chosen_input_ids rejected_ids|rejected_input_ids",
+    ),
+    Layout("token ids", "label", readers.read_token_parts, f"{_PROMPT_IDS} {_COMPLETION_IDS} label"),
+    Layout("token ids", "imitate", readers.read_token_parts, f"{_PROMPT_IDS} {_COMPLETION_IDS}"),
+    Layout("token ids", "imitate", readers.read_token_ids, "input_ids", _MASKS),
+    Layout("prompts", None, readers.read_prompt, "instruction|question", _ALPACA),
     Layout("prompts", None, readers.read_prompt, "prompt|input", f"unanswered {_CHAT}"),
 ]
 KNOWN_NAMES = frozenset(
-    name for layout in LAYOUTS for name in re.split("[ |]", f"{layout.needs} {layout.also}") if name
-)
+    name for layout in LAYOUTS for name in re.split("[ |]", f"{layout.needs} {layout.also}") if len(name) > 1
+)  # without "q" and "a", which are as likely to be cells
 
 # %% ../../nbs/data/10_layouts.ipynb #c08
 _ROW_NUMBERS = ("id", "idx", "index", "prompt_id", "column_1")
@@ -97,10 +147,25 @@ def _keys_in(columns: Sequence[Column]) -> set[str]:
     return {key for group in groups for key in group}
 
 
+def _with_options(names: dict[str, Column]) -> dict[str, Column]:
+    """`names`, with the lettered options of a quiz gathered as its choices."""
+    has_answer = not names.keys().isdisjoint(_CORRECT.split("|"))
+    for stem in ("", "option_", "choice_") if names.keys().isdisjoint(["choices", "options"]) else ():
+        options = list(takewhile(names.__contains__, (stem + letter for letter in ascii_lowercase)))
+        if (has_answer and len(options) > 1) or ("label" in names and len(options) > 2):
+            rest = {name: column for name, column in names.items() if name not in options}
+            return rest | {"choices": tuple(str(names[name]) for name in options)}
+    return names
+
+
 def match(keys: Sequence[str], columns: Columns, layouts: Sequence[Layout], is_test: bool = False) -> Match | None:
     """The first of `layouts` that fits a row with these `keys`."""
     names = names_of(keys, columns)
     mapped = {names[name] for name in map(plain_name, columns) if name in names}
+    if layouts is LAYOUTS and names.keys().isdisjoint(
+        ["messages", "completion", "response", "output", "chosen", "text"]
+    ):
+        names = _with_options(names)
     for layout in layouts:
         bound = layout.bind(names)
         used = _keys_in(list(bound.values()))
@@ -120,7 +185,46 @@ _PARTNERS = [
 ]
 
 
-def _unknown_layout(row: Row, columns: Columns, layouts: Sequence[Layout]) -> DataError:
+_HINTS = {
+    "rejected": r"bad|worse|worst|wrong|incorrect|rejected|loser|dispreferred",
+    "chosen": r"good|better|best|correct|chosen|preferred",
+    "answer": r"answers?|reply|replies|responses?|completion|output|solution|agent|assistant",
+    "question": r"questions?|query|prompt|instruction|request|problem|input|customer|user",
+}
+_JUDGING = r"label|score|rating|rank|stars|reward|win|better|best|prefer|correct|good|bad|helpful|thumb|vote|quality|ok"
+
+
+def has_sentences(sample: Sequence[Row], key: str) -> bool:
+    """Whether a column mostly holds several words, unlike an id, a date or a category."""
+    values = [row.fields.get(key) for row in sample]
+    wordy = re.compile(r"[^\W\d_]{2}\W*\s+\W*[^\W\d_]|[\u3040-\u9fff]{4}")
+    return 2 * sum(isinstance(value, str) and bool(wordy.search(value[:500])) for value in values) > len(values)
+
+
+def _part_of(sample: Sequence[Row], key: str) -> str | None:
+    words = plain_name(key).split("_")
+    named = next((part for part, hints in _HINTS.items() if any(re.fullmatch(hints, word) for word in words)), None)
+    asking = sum(str(row.fields.get(key)).rstrip().endswith(("?", "？")) for row in sample)
+    return named or ("question" if 2 * asking > len(sample) else None)
+
+
+def _suggested(sample: Sequence[Row]) -> dict[str, str] | None:
+    keys = list(sample[0].fields)
+    wordy = [key for key in keys if has_sentences(sample, key)]
+    parts = {_part_of(sample, key): key for key in wordy}
+    others = [key for key in keys if key not in wordy]
+    judged = any(re.search(_JUDGING, key.lower()) or isinstance(sample[0].fields[key], bool) for key in others)
+    if (
+        judged
+        or len(parts) < len(wordy)
+        or parts.keys() not in ({"question", "answer"}, {"question", "chosen", "rejected"})
+    ):
+        return None
+    return {str(part): key for part, key in parts.items()}
+
+
+def _unknown_layout(sample: Sequence[Row], columns: Columns, layouts: Sequence[Layout]) -> DataError:
+    row = sample[0]
     keys = list(row.fields)
     names = names_of(keys, columns)
     found = f"The columns found are {keys[:40]}."
@@ -131,10 +235,14 @@ def _unknown_layout(row: Row, columns: Columns, layouts: Sequence[Layout]) -> Da
     hint = next(
         (f" It has {a!r}, but the field {b!r} is missing." for a, b in _PARTNERS if a in names and b not in names), ""
     )
-    first, second, third = [*(key for key in keys if plain_name(key) not in _ROW_NUMBERS), "...", "...", "..."][:3]
-    pair = json.dumps({"prompt": first, "chosen": second, "rejected": third}, ensure_ascii=False)
-    single = json.dumps({"prompt": first, "completion": second}, ensure_ascii=False)
-    cure = f"Say which column is which, as in columns={pair} or columns={single}."
+    if "role" in names:
+        hint = " One message to a row needs the columns conversation_id, role and content."
+    cure = (
+        "Say which column is which in `columns`, by these names: question and answer; question, chosen and rejected; "
+        "question, response_a, response_b and winner; or question, answer and label."
+    )
+    if suggested := _suggested(sample):
+        cure = f"If this is what they hold, pass columns={json.dumps(suggested, ensure_ascii=False)}."
     mapping = f" with columns={dict(columns)}" if columns else ""
     return DataError(f"{row.origin}: unknown layout{mapping}. {found}{hint} {cure}")
 
@@ -163,6 +271,22 @@ def check_columns_exist(sample: Sequence[Row], columns: Columns) -> None:
             raise DataError(f"{sample[0].origin}: {problem}")
 
 # %% ../../nbs/data/10_layouts.ipynb #c14
+def _with_asker(sample: Sequence[Row], columns: Columns) -> Columns:
+    """Beside a pair without a prompt, `user` is the question if it holds sentences, and otherwise somebody's name."""
+    found = match(list(sample[0].fields), columns, LAYOUTS)
+    for key in found.unused if found and found.layout.name == IMPLICIT else ():
+        if (
+            plain_name(key) in _ASKED.split("|")
+            and plain_name(key) not in map(plain_name, columns)
+            and has_sentences(sample, key)
+        ):
+            return {**columns, "question": key}
+    return columns
+
+
+_MEDIA = re.compile(r"(image|audio|video)s?")
+
+
 class Interpreter:
     """Makes an `Example` of each row of one source, in the layout that a `sample` of its rows has."""
 
@@ -182,10 +306,12 @@ class Interpreter:
             needs, also = (" ".join(prompt), answer) if is_test else (" ".join([*prompt, answer]), "")
             self._layouts = [Layout("prompt_template", "imitate", template.read, needs, also)]
         check_columns_exist(sample, columns)
+        if not template:
+            self._columns = columns = _with_asker(sample, columns)
         counts = Counter(tuple(row.fields) for row in sample)
         matches = {keys: found for keys in counts if (found := match(keys, columns, self._layouts, is_test))}
         if not matches:
-            raise _unknown_layout(sample[0], columns, self._layouts)
+            raise _unknown_layout(sample, columns, self._layouts)
         votes = Counter(matches[keys].layout for keys in counts.elements() if keys in matches)
         layout = max(votes, key=lambda one: (one.verdict is not None, votes[one], -self._layouts.index(one)))
         self._keys = max((keys for keys in matches if matches[keys].layout == layout), key=counts.__getitem__)
@@ -193,7 +319,7 @@ class Interpreter:
         self._is_test = is_test or (called_test and layout.needed == ["input", "output"])
         self._is_chat = not template and any(found.columns.keys() & {"system", "history"} for found in matches.values())
         self._matches: dict[tuple[tuple[str, ...], tuple[str, ...]], Match] = {}
-        self.unused = self._usual.unused
+        self.unused = dict.fromkeys(self._usual.unused, False)  # and whether any row has something there
         self.layout = layout.name
         chosen = Record(next(row for row in sample if tuple(row.fields) == self._keys), self._usual.columns)
         if layout.needed == ["chosen", "rejected"] and is_transcript(chosen.value("chosen")):
@@ -206,7 +332,17 @@ class Interpreter:
             found = self._match(row, nulls)
             if len(self._matches) < 1000:
                 self._matches[shape] = found
+        for key in found.unused:
+            if not self.unused.setdefault(key, False) and fields[key] not in (None, "", [], {}):
+                self._check_media(row, key, found)
+                self.unused[key] = True
         return found.layout.read(Record(row, found.columns, self._is_test, self._is_chat))
+
+    def _check_media(self, row: Row, key: str, found: Match) -> None:
+        hidden = plain_name(key) in map(plain_name, self._columns)
+        if _MEDIA.fullmatch(plain_name(key)) and not hidden and found.layout.name not in ("text", "prompt_template"):
+            cure = f'If the text stands without it, ignore the column: columns={{"{key}": None}}'
+            raise DataError(f"{row.origin}: field {key!r} is filled, but only text can be trained on. {cure}.")
 
     def _match(self, row: Row, nulls: tuple[str, ...]) -> Match:
         usual, keys = self._usual, list(row.fields)
@@ -229,11 +365,21 @@ class Interpreter:
         raise DataError(f"{row.origin}: the row, with {keys[:40]}, {other}, but most rows as {self.layout!r}.")
 
 # %% ../../nbs/data/10_layouts.ipynb #c17
+def _canonical_ids(prompt: TokenIds, answers: list[TokenIds]) -> dict[str, Any]:
+    if not prompt and not all(answers[0].scored):
+        ids = answers[0].ids
+        return {"input_ids": ids, "labels": [id if on else -100 for id, on in zip(ids, answers[0].scored, strict=True)]}
+    names = ["completion_ids"] if len(answers) == 1 else ["chosen_ids", "rejected_ids"]
+    return {"prompt_ids": prompt.ids} | {name: answer.ids for name, answer in zip(names, answers, strict=True)}
+
+
 def canonical(example: Example) -> dict[str, Any]:
     """The row that reads back as `example`."""
     prompt, answers = example.prompt, example.answers
     row: dict[str, Any]
-    if example.kind == "conversation":
+    if isinstance(prompt, TokenIds):
+        row = _canonical_ids(prompt, [TokenIds(answer) for answer in answers])
+    elif example.kind == "conversation":
         row = {"messages": [*prompt, *answers[0]]}
     elif example.kind == "text":
         row = {"text": answers[0]}
@@ -249,5 +395,7 @@ def canonical(example: Example) -> dict[str, Any]:
         row = {"prompt": prompt, "answers": list(answers), "scores": example.scores and list(example.scores)}
         if example.scores is None or example.pairs != pairs_of(example.scores):
             row["pairs"] = [list(pair) for pair in example.pairs]
-    row |= {"label": example.label, "tools": example.tools}
+    variables = dict(example.variables or {})
+    row |= {"label": example.label, "tools": example.tools, "documents": variables.pop("documents", None)}
+    row |= {"chat_template_kwargs": variables or None}
     return {key: value for key, value in row.items() if value is not None}

@@ -6,11 +6,11 @@
 __all__ = ['iter_examples', 'Examples', 'load_examples', 'read_rows', 'convert']
 
 # %% ../../nbs/data/11_loading.ipynb #c02
-import gzip
 import hashlib
 import io
 import json
 import os
+import re
 import sys
 import uuid
 from collections import Counter
@@ -22,12 +22,13 @@ from typing import Any, BinaryIO, Literal, overload
 
 from prefnb.data.examples import Content, Example
 from prefnb.data.fields import Columns, names_of, value_of
-from prefnb.data.files import Row
+from prefnb.data.files import PACKED, Row, Rows, check_encoding, plain_name, split_named
 from prefnb.data.layouts import KNOWN_NAMES, Interpreter, canonical, check_columns, check_columns_exist
+from prefnb.data.message_rows import MESSAGE_FIELDS, conversations, message_columns
 from prefnb.data.row_readers import PromptTemplate
-from prefnb.data.sources import Source, is_files, name_of, narrow, rows_of, split_named
+from prefnb.data.sources import Source, files_of, is_files, name_of, narrow, rows_of
 from prefnb.data.sources import splits_of as splits_of
-from prefnb.data.tables import plain_name
+from prefnb.disk import Outputs, disk_errors, overlaps
 from prefnb.errors import ConfigError, DataError, notify
 
 OnBadRow = Literal["error", "skip"]
@@ -86,25 +87,44 @@ def _oddity(example: Example) -> str | None:
     return None
 
 # %% ../../nbs/data/11_loading.ipynb #c09
-def _rows(data: Any, name: str, columns: Columns, also_known: Sequence[str] = ()) -> Iterator[Row | DataError]:
+def _rows(
+    data: Any,
+    name: str,
+    columns: Columns,
+    also_known: Sequence[str] = (),
+    encoding: str | None = None,
+    split: str | None = None,
+) -> Rows:
+    check_encoding(encoding)
     if _holds_examples(data):
         return (Row(canonical(each), each.origin or f"{name}, row {n}") for n, each in enumerate(data, 1))
     mapped = ([wanted] if isinstance(wanted, str) else wanted or [] for wanted in columns.values())
-    return rows_of(data, name, KNOWN_NAMES | {*map(plain_name, chain(*mapped)), *also_known})
+    return rows_of(
+        data, name, {*KNOWN_NAMES, *MESSAGE_FIELDS, *map(plain_name, chain(*mapped)), *also_known}, encoding, split
+    )
 
 
 def _holds_examples(data: Any) -> bool:
     return isinstance(data, Sequence) and len(data) > 0 and all(isinstance(each, Example) for each in data)
 
 # %% ../../nbs/data/11_loading.ipynb #c11
+_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|uid|uuid|index)|column_1|unnamed:_0|__index_level_0__|schemaversion")
+
+
 class Reading(Iterator[Example]):
     """The examples of a source, one at a time. `row` is the row of the latest; `skipped` is final at the end."""
 
     def __init__(
-        self, source: Source, columns: Columns | None, on_bad_row: str, split: str | None, prompt_template: str | None
+        self,
+        source: Source,
+        columns: Columns | None,
+        on_bad_row: str,
+        split: str | None,
+        prompt_template: str | None,
+        encoding: str | None = None,
     ) -> None:
         template = None if prompt_template is None else PromptTemplate(prompt_template)
-        columns = check_columns(columns, template.fields if template else KNOWN_NAMES)
+        columns = check_columns(columns, template.fields if template else KNOWN_NAMES | MESSAGE_FIELDS)
         self.name = name_of(source)
         self._books = _Books(self.name, on_bad_row)
         self.row = Row({}, self.name)
@@ -114,14 +134,22 @@ class Reading(Iterator[Example]):
             self.layout = getattr(data, "layout", "examples")
             self._examples: Iterator[Example] = iter(data)
             return
-        rows = self._books.good_rows(_rows(data, self.name, columns, template.fields if template else ()))
+        rows = self._books.good_rows(
+            _rows(data, self.name, columns, template.fields if template else (), encoding, split)
+        )
         if not (sample := list(islice(rows, SAMPLE_ROWS))):
             raise self._books.nothing_read()
+        if not template:
+            if found := message_columns(sample, columns):
+                rows = self._books.good_rows(conversations(self._all_of(chain(sample, rows)), found))
+                if not (sample := list(islice(rows, SAMPLE_ROWS))):
+                    raise self._books.nothing_read()
+            if "messages" in sample[0].fields:
+                columns = {name: wanted for name, wanted in columns.items() if name not in MESSAGE_FIELDS or not wanted}
+        self._hidden = {plain_name(name) for name, wanted in columns.items() if not wanted}
         called_test = is_files(data) and split_named(data[0].name) == "test"
         interpret = Interpreter(sample, columns, template, is_test=split == "test", called_test=called_test)
-        self.layout, self.unused = interpret.layout, interpret.unused
-        if "chat_template_kwargs" in self.unused:
-            notify(f"{self.name}: the column 'chat_template_kwargs' is not passed to the chat template.")
+        self.layout, self.unused = interpret.layout, tuple(interpret.unused)
         self._examples = self._read(chain(sample, rows), interpret)
 
     @property
@@ -134,6 +162,19 @@ class Reading(Iterator[Example]):
 
     def __next__(self) -> Example:
         return next(self._examples)
+
+    def _all_of(self, rows: Iterator[Row]) -> Iterator[Row]:
+        yield from rows
+        if self.skipped:
+            raise DataError(f"{self.problems[0]} It cannot be skipped: some conversation would lack a message.")
+
+    def _mention(self, unused: dict[str, bool]) -> None:
+        self.unused = tuple(unused)
+        filled = {plain_name(key): key for key in unused if unused[key]}
+        worth = [key for name, key in filled.items() if name not in self._hidden and not _BOOKKEEPING.fullmatch(name)]
+        if worth:
+            cure = f'If one of them matters, map it in `columns`; columns={{"{worth[0]}": None}} says that it does not'
+            notify(f"Columns not used: {', '.join(worth[:20])} ({self.name}, read as {self.layout}). {cure}.")
 
     def _read(self, rows: Iterator[Row], interpret: Interpreter) -> Iterator[Example]:
         kept, counts, first = 0, Counter[str](), dict[str, str]()
@@ -149,6 +190,7 @@ class Reading(Iterator[Example]):
             kept += 1
             yield example
         self._books.close(kept)
+        self._mention(interpret.unused)
         for oddity, count in counts.items():
             notify(f"{count:,} of {kept:,} rows, all kept, have {oddity}. The first: {first[oddity]}.")
 
@@ -160,9 +202,10 @@ def iter_examples(
     on_bad_row: OnBadRow = "error",
     split: str | None = None,
     prompt_template: str | None = None,
+    encoding: str | None = None,
 ) -> Reading:
     """Like `load_examples`, but one example at a time, in constant memory."""
-    return Reading(source, columns, on_bad_row, split, prompt_template)
+    return Reading(source, columns, on_bad_row, split, prompt_template, encoding)
 
 # %% ../../nbs/data/11_loading.ipynb #c15
 @dataclass(frozen=True, repr=False)
@@ -206,25 +249,32 @@ def load_examples(
     on_bad_row: OnBadRow = "error",
     split: str | None = None,
     prompt_template: str | None = None,
+    encoding: str | None = None,
 ) -> Examples:
-    """Read a file, folder, Hub name, Dataset, DataFrame or list of dicts. Each row gives one `Example`.
+    """Read a file, glob, folder, Hub name, Dataset, DataFrame or list of dicts. Each row gives one `Example`.
 
     `columns` maps prefnb's names to the source's, as in {"prompt": "question"}. A broken row raises `DataError`, unless
     `on_bad_row` is "skip". `split` picks "train", "validation" or "test" where the source has splits. A
     `prompt_template` such as "Q: {question} A: {answer}" builds text from any fields; the last is the answer.
+    `encoding` names that of text files which are not UTF-8.
     """
-    reading = Reading(source, columns, on_bad_row, split, prompt_template)
+    reading = Reading(source, columns, on_bad_row, split, prompt_template, encoding)
     examples = tuple(reading)
     return Examples(examples, reading.name, reading.layout, reading.unused, reading.skipped, reading.problems)
 
 # %% ../../nbs/data/11_loading.ipynb #c22
 def read_rows(
-    source: Source, *, split: str | None = None, columns: Columns | None = None, on_bad_row: OnBadRow = "error"
+    source: Source,
+    *,
+    split: str | None = None,
+    columns: Columns | None = None,
+    on_bad_row: OnBadRow = "error",
+    encoding: str | None = None,
 ) -> Iterator[Row]:
     """The rows of a source, not interpreted: each has `fields` and an `origin`."""
     columns, name = check_columns(columns, None), name_of(source)
     books, kept = _Books(name, on_bad_row), 0
-    rows = books.good_rows(_rows(narrow(source, split), name, columns))
+    rows = books.good_rows(_rows(narrow(source, split), name, columns, (), encoding, split))
     if sample := list(islice(rows, SAMPLE_ROWS)):
         check_columns_exist(sample, columns)
     for row in chain(sample, rows):
@@ -257,7 +307,7 @@ def source_fingerprint(source: Source, split: str | None = None) -> str:
     return digest.hexdigest()
 
 # %% ../../nbs/data/11_loading.ipynb #c28
-def _write(examples: Iterator[Example], file: BinaryIO | gzip.GzipFile) -> int:
+def _write(examples: Iterator[Example], file: BinaryIO) -> int:
     encode, written = json.JSONEncoder(ensure_ascii=False, default=str).encode, 0
     for example in examples:
         line = encode(canonical(example))
@@ -265,7 +315,16 @@ def _write(examples: Iterator[Example], file: BinaryIO | gzip.GzipFile) -> int:
             line = line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
         file.write(line.encode(errors="backslashreplace") + b"\n")
         written += 1
+    file.flush()
     return written
+
+
+def _created(path: Path) -> BinaryIO:
+    if path.suffix not in (".gz", ".bz2", ".xz", ".zst"):
+        return path.open("wb")
+    from xopen import xopen
+
+    return xopen(path, "wb", 6, threads=0)
 
 # %% ../../nbs/data/11_loading.ipynb #c29
 def convert(
@@ -276,29 +335,31 @@ def convert(
     *,
     split: str | None = None,
     prompt_template: str | None = None,
+    encoding: str | None = None,
 ) -> int:
     """Write `source` to `out` as canonical JSONL, and count the rows. "-" is standard output; ".gz" compresses."""
-    examples = Reading(source, columns, on_bad_row, split, prompt_template)
+    examples = Reading(source, columns, on_bad_row, split, prompt_template, encoding)
     if str(out) == "-":
         sys.stdout.flush()
         if buffer := getattr(sys.stdout, "buffer", None):
-            return _write(examples, buffer)
+            with disk_errors(Path("standard output")):
+                return _write(examples, buffer)
         written = _write(examples, held := io.BytesIO())  # a notebook's output takes only text
         sys.stdout.write(held.getvalue().decode())
         return written
     target = Path(out).expanduser()
-    if target.is_dir() or target.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow"):
+    if target.is_dir() or re.search(rf"\.(csv|tsv|xlsx|parquet|arrow){PACKED}", target.name.lower()):
         raise ConfigError(f"convert writes a JSONL file, so {str(out)!r} cannot be its name.")
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-        with target.open("wb") as file:
+        with disk_errors(target), target.open("wb") as file:
             return _write(examples, file)
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    target, sources = target.resolve(), [path.resolve() for path in files_of(source)]
+    if any(overlaps(target, path) for path in sources):
+        raise ConfigError(f"{out} is the data that is being read, and convert never replaces that. Name another file.")
+    made_from = [sources, columns, on_bad_row, split, prompt_template] if sources else uuid.uuid4()
+    run = hashlib.sha256(ascii(made_from).encode()).hexdigest()
     try:
-        with gzip.open(draft, "wb", 6) if target.suffix == ".gz" else draft.open("wb") as packed:
-            written = _write(examples, packed)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    return written
+        with Outputs(target.parent, target.name, run).writing() as new, _created(new / target.name) as packed:
+            return _write(examples, packed)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise ConfigError(f"{out} cannot be written: {error.strerror}.") from None

@@ -14,8 +14,7 @@ from typing import Any
 
 from prefnb.data.examples import Content, Message
 from prefnb.data.fields import BadValue, as_list, as_text, decoded, shown
-from prefnb.data.files import is_damaged
-from prefnb.data.tables import plain_name
+from prefnb.data.files import is_damaged, is_turn, plain_name
 
 _SPELLINGS = {
     "system": "system developer sys",
@@ -27,7 +26,7 @@ _SPELLINGS = {
 _ROLES = {spelling.replace("_", ""): role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 
 
-def _role_of(spelled: str) -> str | None:
+def role_of(spelled: str) -> str | None:
     """The role behind any letter case, spacing or punctuation."""
     return _ROLES.get(spelled) or _ROLES.get(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", spelled).lower()))
 
@@ -73,7 +72,7 @@ def _part_text(part: Any) -> str:
     if not isinstance(part, dict):
         return as_text(part)
     if part.get("type", "text") not in ("text", "input_text", "output_text") or part.get("text") is None:
-        raise BadValue(f"is of type {part.get('type')!r}, but only text can be trained on")
+        raise BadValue(f"is of type {part.get('type') or next(iter(part), None)!r}, but only text can be trained on")
     return as_text(part["text"])
 
 
@@ -89,7 +88,7 @@ def as_message(value: Any) -> Message:
         return turn(spelled, as_text(content))  # the usual case, kept quick
     rest = {key if key.islower() else plain_name(key): item for key, item in value.items() if item is not None}
     spelled, content = _take(rest, _ROLE_KEYS), _take(rest, _CONTENT_KEYS)
-    role = isinstance(spelled, str) and _role_of(spelled)
+    role = isinstance(spelled, str) and role_of(spelled)
     if not role:
         problem = "has no role" if spelled is None else f"has the unknown role {shown(spelled)}"
         raise BadValue(f"{problem}. Roles are system, user, assistant and tool")
@@ -112,12 +111,33 @@ def _is_parts(content: Any) -> bool:
 
 # %% ../../nbs/data/07_messages.ipynb #c10
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content|value)\1\s*:""", re.IGNORECASE)
+_EXCHANGE = {"input": "user", "prompt": "user", "query": "user", "output": "assistant", "response": "assistant"}
+
+
+def _as_turns(value: Any) -> list[Message]:
+    """A message, or an exchange such as {"human": ..., "assistant": ...}."""
+    if isinstance(value, dict) and not is_turn(value):
+        roles = {key: role_of(_EXCHANGE.get(key, str(key))) for key in value}
+        said = {roles[key]: text for key, text in value.items()}
+        if said.keys() - {"system"} == {"user", "assistant"} and len(said) == len(value):
+            order = ["system"] * bool(said.get("system")) + ["user", "assistant"]
+            return [as_message({"role": role, "content": said[role]}) for role in order]
+    return [as_message(value)]
 
 
 def as_messages(value: Any) -> list[Message]:
-    if not (messages := as_list(_one_or_many(value), as_message, "turn")):
+    if isinstance(value := decoded(value), dict) and not is_turn(value):
+        value = value.get("messages", value)
+    if not (turns := as_list(_one_or_many(value), _as_turns, "turn")):
         raise BadValue("has no turns")
-    return messages
+    return [message for messages in turns for message in messages]
+
+
+def as_system(value: Any) -> str:
+    """A system prompt: a text, parts of text, or a message."""
+    if isinstance(value, dict):
+        value = _take(dict(value), _CONTENT_KEYS)
+    return "".join(as_list(value, _part_text, "part")) if isinstance(value, list) else as_text(value)
 
 
 def as_content(value: Any) -> Content:

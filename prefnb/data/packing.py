@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/data/23_packing.ipynb #c02
-import os
-import uuid
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +18,7 @@ from numpy.typing import NDArray
 
 from prefnb.data.config import PackingOrder, SupervisedDataConfig
 from prefnb.data.storage import TokenStore
+from prefnb.disk import write_file
 from prefnb.errors import ConfigError
 
 # %% ../../nbs/data/23_packing.ipynb #c04
@@ -140,11 +139,6 @@ def packs_of(store: TokenStore, config: SupervisedDataConfig, *, flat: bool = Fa
         if _is_packing(placed := np.fromfile(path, "<i8"), lengths, size):
             return Packs(placed, lengths, size)
     packs = pack(lengths, size, config.packing_order, config.seed)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):
-        try:
-            partial.write_bytes(packs.placed.astype("<i8").tobytes())
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_file(path, packs.placed.astype("<i8").tobytes())
     return packs

@@ -24,6 +24,7 @@ _FINDINGS = {
     "unknown": "with characters that the tokenizer does not know, and reads as its unknown token",
     "calls_as_text": "with tool calls that the chat template cannot write, so they became JSON in the message",
     "tools_unseen": "with tool definitions that the chat template leaves out (chat_template='plain' shows them)",
+    "plain": "trained as plain text, without the chat template (columns named question and answer make a chat)",
     "unended": "without an end token, because the chat template adds none",
 }
 

@@ -6,13 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/data/09_row_readers.ipynb #c02
+import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from prefnb.data.examples import Content, Example, Kind, Message
+from prefnb.data.examples import MAX_ANSWERS, Content, Example, Kind, Message, TokenIds
 from prefnb.data.fields import (
     BadValue,
     Record,
@@ -26,10 +27,9 @@ from prefnb.data.fields import (
     names_of,
     shown,
 )
-from prefnb.data.files import Row
+from prefnb.data.files import ClassValue, Row, plain_name
 from prefnb.data.implicit_prompts import is_transcript, split_texts, split_transcripts, split_turns
-from prefnb.data.messages import as_content, as_history, as_messages, as_tools, cell_as_content, turn
-from prefnb.data.tables import plain_name
+from prefnb.data.messages import as_content, as_history, as_messages, as_system, as_tools, cell_as_content, turn
 from prefnb.errors import ConfigError
 
 # %% ../../nbs/data/09_row_readers.ipynb #c05
@@ -57,7 +57,7 @@ def _with_preamble(record: Record, turns: list[Message]) -> list[Message]:
     if history := record.maybe("history", as_history):
         opening = turns[:1] if turns[0]["role"] == "system" else []
         turns = opening + history + turns[len(opening) :]
-    system = record.maybe("system", as_text)
+    system = record.maybe("system", as_system)
     if (
         not system
         or not system.strip()
@@ -78,6 +78,26 @@ def _merged(given: Content | None, shared: list[Message]) -> list[Message]:
         return given + shared
     has_system = shared[0]["role"] == "system"
     return [message for message in given if message["role"] == "system" and not has_system] + shared
+
+
+def _as_variables(value: Any) -> dict[str, Any]:
+    if not isinstance(variables := decoded(value), dict):
+        raise BadValue(f"must be an object, but is {shown(value)}")
+    return variables
+
+
+def _as_document(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"text": as_text(value)}
+
+
+def _variables(record: Record) -> dict[str, Any] | None:
+    """What the row itself has to tell the chat template."""
+    variables = record.maybe("chat_template_kwargs", _as_variables) or {}
+    documents = record.value("documents")
+    if isinstance(documents, str) and documents.strip() and not documents.lstrip().startswith("["):
+        return variables | {"documents": [{"text": documents}]}
+    documents = record.maybe("documents", lambda value: as_list(value, _as_document, "document"))
+    return variables | ({"documents": documents} if documents else {}) or None
 
 
 def _example(
@@ -102,13 +122,32 @@ def _example(
             prompt, answers = _with_preamble(record, _as_turns(prompt, "user")), turns
     except BadValue as problem:
         raise record.error(field, problem) from None
-    return Example(kind=kind, prompt=prompt, answers=tuple(answers), tools=tools, origin=record.row.origin, **verdict)
+    more = {"tools": tools, "variables": _variables(record), **verdict}
+    return Example(kind=kind, prompt=prompt, answers=tuple(answers), origin=record.row.origin, **more)
 
 # %% ../../nbs/data/09_row_readers.ipynb #c09
 def read_pair(record: Record) -> Example:
+    if tools := _inside(record.value("chosen"), "tools"):
+        row = replace(record.row, fields=record.row.fields | {"chosen.tools": tools})
+        record = replace(record, row=row, columns={"tools": "chosen.tools", **record.columns})
     prompt = _given_prompt(record)
     answers = [record.get("chosen", _content(record)), record.get("rejected", _content(record))]
     return _example(record, "preference", "chosen", prompt, answers, pairs=((0, 1),))
+
+
+def _inside(item: Any, *keys: str) -> Any:
+    return next((item[key] for key in keys if key in item), None) if isinstance(item, dict) else None
+
+
+def read_swift_pair(record: Record) -> Example:
+    turns, rejected = (
+        record.get("messages", as_messages),
+        _as_turns(record.get("rejected_response", _content(record)), "assistant"),
+    )
+    if rejected[0]["role"] == "assistant":
+        asked = max((at for at, message in enumerate(turns) if message["role"] == "user"), default=0)
+        rejected = turns[: asked + 1] + rejected
+    return _example(record, "preference", "messages", None, [turns, rejected], pairs=((0, 1),))
 
 
 def _renamed(record: Record, **names: str) -> Record:
@@ -125,14 +164,49 @@ def read_openai_pair(record: Record) -> Example:
     return read_pair(Record(Row(fields, record.row.origin, record.row.cells), {**record.columns, **inner}))
 
 # %% ../../nbs/data/09_row_readers.ipynb #c12
+_TIES = re.compile(r"(tie|tied|draw|equal|same|both|neither|none)(?![a-z]).*|=")
+
+
+def _as_winner(value: Any, record: Record) -> int | None:
+    """0 or 1, or None for a tie."""
+    said = value.name if isinstance(value, ClassValue) else str(value)
+    word = plain_name(said).removesuffix(".0")
+    columns = [plain_name(str(record.columns[f"response_{letter}"])) for letter in "ab"]
+    marks = [re.sub(r".*?(\d+|(?<![a-z])[ab])?$", r"\1", column, count=1) for column in columns]
+    mark = re.sub(r"^(model|response|answer|option|output|completion|reply)_?", "", word)
+    for names, given in [
+        (columns, word),
+        (marks, mark),
+        (["a", "b"], mark),
+        (["first", "second"], word),
+        (["left", "right"], word),
+        ([record.value("model_a"), record.value("model_b")], said),
+        ([record.value("response_a"), record.value("response_b")], value),
+    ]:
+        if given and names.count(given) == 1:
+            return names.index(given)
+    if _TIES.fullmatch(word):
+        return None
+    raise BadValue(f"must be A, B, tie or the name of an answer's column, but is {shown(value)}")
+
+
+def read_judged_pair(record: Record) -> Example:
+    answers = [record.get(name, _content(record)) for name in ("response_a", "response_b")]
+    winner = record.get("winner", lambda value: _as_winner(value, record))
+    answers, pairs = answers[::-1] if winner else answers, () if winner is None else ((0, 1),)
+    return _example(record, "preference", "response_a", _given_prompt(record), answers, pairs=pairs)
+
+# %% ../../nbs/data/09_row_readers.ipynb #c15
 def pairs_of(scores: Sequence[float]) -> tuple[tuple[int, int], ...]:
     """(winner, loser) for every two answers whose scores differ."""
     both = combinations(range(len(scores)), 2)
     return tuple((a, b) if scores[a] > scores[b] else (b, a) for a, b in both if scores[a] != scores[b])
 
 
-def _inside(item: Any, *keys: str) -> Any:
-    return next((item[key] for key in keys if key in item), None) if isinstance(item, dict) else None
+def _as_several(value: Any, read: Callable[[Any], Content], item: str) -> list[Content]:
+    if isinstance(items := decoded(value), list) and len(items) > MAX_ANSWERS:
+        raise BadValue(f"has {len(items):,} {item}s, and the limit is {MAX_ANSWERS:,}. Split the row")
+    return as_list(items, read, item)
 
 
 def _per_answer(record: Record, name: str, count: int, *inner_keys: str) -> list[float] | None:
@@ -156,7 +230,7 @@ def read_ranked(record: Record) -> Example:
         inner = None if _inside(item, "role", "from") else _inside(item, "answer", "completion", "response", "text")
         return as_content(item if inner is None else inner)
 
-    answers = record.get("answers", lambda value: as_list(value, as_answer, "answer"))
+    answers = record.get("answers", lambda value: _as_several(value, as_answer, "answer"))
     if (count := len(answers)) < 2:
         raise record.error("answers", f"must have two or more answers, but has {count}")
     scores = _per_answer(record, "scores", count, "score", "overall_score", "reward")
@@ -175,7 +249,7 @@ def read_ranked(record: Record) -> Example:
 def read_nemo_ranked(record: Record) -> Example:
     return read_ranked(_renamed(record, context="prompt", completions="answers"))
 
-# %% ../../nbs/data/09_row_readers.ipynb #c15
+# %% ../../nbs/data/09_row_readers.ipynb #c18
 def read_completion(record: Record) -> Example:
     label = record.get("label", as_verdict) if "label" in record.columns else None
     kind: Kind = "completion" if label is None else "unpaired"
@@ -194,8 +268,10 @@ def read_conversation(record: Record) -> Example:
         return read_prompt(record)
     if first is None:
         raise record.error("messages", "has no assistant's turn, so there is nothing to learn from it")
-    tools, origin = record.maybe("tools", as_tools), record.row.origin
-    return Example(kind="conversation", prompt=turns[:first], answers=(turns[first:],), tools=tools, origin=origin)
+    more: dict[str, Any] = {"tools": record.maybe("tools", as_tools), "variables": _variables(record)}
+    return Example(
+        kind="conversation", prompt=turns[:first], answers=(turns[first:],), origin=record.row.origin, **more
+    )
 
 
 def read_text(record: Record) -> Example:
@@ -207,16 +283,54 @@ def read_prompt(record: Record) -> Example:
 
 
 def read_choice(record: Record) -> Example:
-    choices = record.get("choices", lambda value: as_list(value, as_content, "choice"))
+    choices = record.get("choices", lambda value: _as_several(value, as_content, "choice"))
     if len(choices) < 2:
         raise record.error("choices", f"must have two or more choices, but has {len(choices)}")
     names = [choice if isinstance(choice, str) else choice[-1]["content"] for choice in choices]
     label = record.maybe("label", lambda value: as_choice(value, names, record.row.cells))
     return _example(record, "choice", "choices", _given_prompt(record), choices, label=label)
 
-# %% ../../nbs/data/09_row_readers.ipynb #c18
+# %% ../../nbs/data/09_row_readers.ipynb #c21
+def _as_ids(value: Any) -> list[int]:
+    return as_list(value, lambda item: as_index(item, 2**31), "token")
+
+
+def read_token_ids(record: Record) -> Example:
+    ids = record.get("input_ids", _as_ids)
+    masks = {}
+    for name in ("labels", "completion_mask", "assistant_masks", "attention_mask", "position_ids"):
+        given = record.maybe(name, lambda value: as_list(value, as_number))
+        if given is not None and len(given) != len(ids):
+            raise record.error(name, f"has {len(given)} values for {len(ids)} tokens")
+        masks[name] = given or (ids if name == "labels" else [1] * len(ids))
+    if any(label not in (id, -100) for id, label in zip(ids, masks["labels"], strict=True)):
+        raise record.error("labels", "must repeat input_ids, unshifted, with -100 where nothing is scored")
+    kept = [at for at, seen in enumerate(masks["attention_mask"]) if seen]
+    packed = len(record.maybe("seq_lengths", _as_ids) or ()) > 1 or max(masks["attention_mask"], default=0) > 1
+    if packed or any(masks["position_ids"][at] == 0 for at in kept[1:]):
+        raise record.error("input_ids", "holds several packed examples. Give each a row, and set packed_sequence_size")
+    scored = [
+        bool(masks["labels"][at] != -100 and masks["completion_mask"][at] and masks["assistant_masks"][at])
+        for at in kept
+    ]
+    if not any(scored[1:]):
+        raise record.error("input_ids", "has no token to score")
+    answer = TokenIds.of([ids[at] for at in kept], [False, *scored[1:]])
+    return Example(kind="text", prompt=TokenIds(), answers=(answer,), origin=record.row.origin)
+
+
+def read_token_parts(record: Record) -> Example:
+    names = ["chosen_ids", "rejected_ids"] if "chosen_ids" in record.columns else ["completion_ids"]
+    prompt, *answers = (TokenIds.of(record.get(name, _as_ids)) for name in ["prompt_ids", *names])
+    label = record.get("label", as_verdict) if "label" in record.columns else None
+    kind: Kind = "preference" if len(answers) == 2 else "completion" if label is None else "unpaired"
+    pairs = ((0, 1),) * (len(answers) - 1)
+    return Example(kind=kind, prompt=prompt, answers=tuple(answers), pairs=pairs, label=label, origin=record.row.origin)
+
+# %% ../../nbs/data/09_row_readers.ipynb #c24
 def _as_field(value: Any) -> str:
-    return str(value) if isinstance(value, int | float) and value == value else as_text(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, ClassValue) and value == value
+    return str(value) if is_number else as_text(value)
 
 
 class PromptTemplate:

@@ -58,7 +58,12 @@ def word_rows(
     labelled: bool = True,
 ) -> list[Wording]:
     """The wordings of the source's rows, or of a draw of `num_shot` of them."""
-    reading: dict[str, Any] = {"columns": config.columns, "on_bad_row": config.on_bad_row, "split": split}
+    reading: dict[str, Any] = {
+        "columns": config.columns,
+        "on_bad_row": config.on_bad_row,
+        "split": split,
+        "encoding": config.encoding,
+    }
     rows: Sequence[Any] = list(read_rows(source, **reading)) if templates else load_examples(source, **reading)
     kept: list[list[Wording]] = []
     skipped: list[str] = []
@@ -104,10 +109,13 @@ class Shots(Sequence[Tokenized]):
         *,
         encoder_decoder: bool,
         chat: bool = False,
+        context: int | None = None,
     ) -> None:
         examples = [_as_read(each, encoder_decoder=encoder_decoder, chat=chat) for each in wordings]
         as_read = replace(config, columns=None)
-        self.store = prepare(examples, tokenizer, as_read, job="choice", encoder_decoder=encoder_decoder, quiet=True)
+        self.store = prepare(
+            examples, tokenizer, as_read, job="choice", encoder_decoder=encoder_decoder, context=context, quiet=True
+        )
         for line in self.store.report.lines():
             notify(f"counting each wording as a row, {line}" if wordings[0].template else line)
         self.wordings, self.report = wordings, self.store.report

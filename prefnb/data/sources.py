@@ -6,6 +6,7 @@
 __all__ = ['splits_of']
 
 # %% ../../nbs/data/05_sources.ipynb #c02
+import glob
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,103 +14,112 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prefnb.data.arrow_rows import ARROW_STARTS, BATCH_ROWS, arrow_file_rows, batch_rows, frame_records, plain_value
-from prefnb.data.files import TOO_DEEP, Row, is_too_deep, opened, text_blocks
-from prefnb.data.json_rows import json_rows, starts_as_json
-from prefnb.data.tables import table_rows
-from prefnb.errors import DataError, did_you_mean, notify
+from prefnb.data.files import (
+    BATCH_ROWS,
+    PACKED,
+    TOO_DEEP,
+    Row,
+    Rows,
+    as_fields,
+    batch_rows,
+    file_rows,
+    is_too_deep,
+    pick_split,
+    split_named,
+    with_class_names,
+)
+from prefnb.errors import DataError, did_you_mean, notify, redact
 
 Source = Any  # any of the table above
 
 # %% ../../nbs/data/05_sources.ipynb #c05
-_NOT_DATA = {
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with bzip2, xz or zstd. Unpack it, or use gzip",
-    rb"version https://git-lfs": "a Git LFS pointer, not the data itself. Run `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html)": "a web page, not data. Download the raw file",
-    rb"\x80[\x02-\x05]": "a pickle, which can run code when it is opened. Save the rows as JSONL",
-}
+_DATA_FILE = re.compile(
+    rf"\.(jsonl?|ndjson|jsonlines|csv|tsv|xls[xm]|parquet|arrow|feather|txt){PACKED}", re.IGNORECASE
+)
+_BOOKKEEPING = re.compile(
+    r"(?i)(.*/)?(__.*|~\$.*|previous-\d+/.*|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow"
+    r"|(readme|licen[cs]e|notice|changelog|citation|requirements)\b[^/]*|.*\.(md|py|ipynb|sh|ya?ml|lock))"
+)
 
 
-def file_rows(path: Path, known: Collection[str] = ()) -> Iterator[Row | DataError]:
-    """The rows of a file in any format. `known` column names help to find a table's header."""
-    name = str(path)
-    with opened(path) as stream:
-        magic = stream.peek(64)[:64]
-        for pattern, what in _NOT_DATA.items():
-            if re.match(pattern, magic):
-                raise DataError(f"{name} is {what}.")
-        if magic.startswith(ARROW_STARTS):
-            yield from arrow_file_rows(stream, name)
-            return
-        blocks = text_blocks(stream, name)
-        start = next(blocks, b"")
-        named_json = re.search(r"json(l|lines)?(\.gz)?$", path.name.lower())
-        if starts_as_json(start) or (named_json and (b"{" in start or start.lstrip().startswith(b"["))):
-            yield from json_rows(start, blocks, name, known)
-        elif named_json and start.strip():
-            raise DataError(f"{name}, line 1: not valid JSON. The file starts with {start.strip()[:30]!r}.")
-        else:
-            yield from table_rows(start, blocks, name, known)
+class Files(list[Path]):
+    """The files of one part, and the names of those beside them that belong to no split."""
+
+    passed_over: Sequence[str] = ()
+
+
+def _matching(pattern: str) -> list[Path]:
+    """The files that a glob finds, each once, in numeric order."""
+    names = sorted(glob.glob(pattern, recursive=True), key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    nearest = {os.path.realpath(name): name for name in sorted(names, key=lambda name: -name.count(os.sep))}
+    depth = {real: name.count(os.sep) for real, name in nearest.items()}  # a link may lead back up, without end
+    return [
+        Path(name) for name in names if not os.path.isdir(name) and name.count(os.sep) == depth[os.path.realpath(name)]
+    ]
+
+
+def _parts_of_folder(folder: Path) -> dict[str, Files]:
+    found = {path.relative_to(folder).as_posix(): path for path in _matching(f"{glob.escape(str(folder))}/**")}
+    found = {name: path for name, path in found.items() if not _BOOKKEEPING.fullmatch(name)}
+    data = [name for name in found if _DATA_FILE.search(name)]
+    data = [name for name in data if not re.search(rf"(?i)\.txt{PACKED}", name)] or data  # text beside tables is notes
+    if not data:
+        raise DataError(f"{folder}: the folder has no JSON, JSONL, CSV, TSV, Excel, Parquet, Arrow or text file.")
+    shards: dict[str, list[str]] = {}
+    for name in data:
+        unpacked = re.sub(PACKED, "", name)
+        stem = name if unpacked in found else unpacked  # a packed copy of a file is no further shard
+        shards.setdefault(re.sub(r"-[0-9a-f]{16}\b|\d+", "*", stem), []).append(name)
+    parts = {names[0]: Files(found[name] for name in names) for names in shards.values()}
+    in_splits = {name for names in shards.values() if split_named(names[0]) for name in names}
+    for names in shards.values():
+        accounted = in_splits.union(names)
+        parts[names[0]].passed_over = [name for name in found if name not in accounted]
+    return parts
+
+
+def _parts_of_glob(paths: list[Path]) -> Files | dict[str, Files]:
+    """All that a glob found, unless that would train on a validation or test file."""
+    parts: dict[str | None, Files] = {}
+    common = os.path.commonpath([path.parent for path in paths])
+    for path in paths:
+        parts.setdefault(split_named(os.path.relpath(path, common or ".")), Files()).append(path)
+    if "train" not in parts or parts.keys() <= {"train", None}:
+        return Files(paths)
+    for files in parts.values():
+        files.passed_over = [str(path) for path in parts.get(None, [])]
+    return {split: files for split, files in parts.items() if split}
 
 # %% ../../nbs/data/05_sources.ipynb #c08
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ["validation", "valid", "val", "dev", "eval", "evaluation"], "validation"
+_HUB_NAME = re.compile(
+    r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:/(?P<subset>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?"
+    r"(?::(?P<split>[\w.]+)(?P<slices>[\[+][\w.+:%()\[\]-]+)?)?"
 )
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|jsonlines|csv|tsv|parquet|arrow|feather)(\.gz)?$", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow")
 
 
-def split_named(name: str) -> str | None:
-    """The split that a name speaks of: "train", "validation", "test" or None."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
-
-
-def _parts_of_folder(folder: Path) -> dict[str, list[Path]]:
-    shards: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*"), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))):
-        inner = path.relative_to(folder)
-        hidden = any(part.startswith((".", "__")) for part in inner.parts)
-        if _DATA_FILE.search(path.name) and path.is_file() and not hidden and not _BOOKKEEPING.fullmatch(path.name):
-            shards.setdefault(re.sub(r"-[0-9a-f]{16}\b|\d+", "*", inner.as_posix()), []).append(path)
-    if not shards:
-        raise DataError(f"{folder}: the folder has no JSON, JSONL, CSV, TSV, Parquet or Arrow file.")
-    return {paths[0].relative_to(folder).as_posix(): paths for paths in shards.values()}
-
-
-def _pick(parts: Collection[str], split: str | None, name: str) -> str:
-    """The part that is `split`. Without a split: the only part, or else the training data."""
-    if split is not None and split in parts:
-        return split
-    if len(parts) == 1 and (split is None or split_named(*parts) is None):
-        return next(iter(parts))
-    wanted = _SPLIT_WORDS.get(split or "train", split)
-    found = [part for part in parts if split_named(part) == wanted]
-    if len(found) == 1:
-        return found[0]
-    problem = f"several candidates for the {wanted} split" if found else f"no {wanted} split"
-    raise DataError(f"{name} has {problem}. Name the one you mean: {', '.join(found or parts)}.")
-
-# %% ../../nbs/data/05_sources.ipynb #c11
-_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>[\w.]+))?")
-
-
-def _from_hub(source: str | os.PathLike[str]) -> Any:
+def _not_found(source: str) -> DataError:
+    if "://" in source:
+        return DataError(f"{source}: addresses are not fetched. Download the file, or give a Hub name as owner/name.")
+    if "*" in source or "?" in source:
+        return DataError(f"{source}: no file matches this pattern.")
     path = Path(source).expanduser()
-    hub = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if not hub or _DATA_FILE.search(path.name) or os.path.isdir(path.parts[0]):
-        beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
-        raise DataError(
-            f"{source}: no such file or folder.{did_you_mean(path.name, filter(_DATA_FILE.search, beside))}"
-        )
+    beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
+    return DataError(f"{source}: no such file or folder.{did_you_mean(path.name, filter(_DATA_FILE.search, beside))}")
+
+
+def _from_hub(source: str) -> Any:
+    hub = _HUB_NAME.fullmatch(source)
+    if not hub or _DATA_FILE.search(source) or os.path.isdir(Path(source).parts[0]):
+        raise _not_found(source)
+    options = {"revision": hub["revision"], "split": hub["slices"] and hub["split"] + hub["slices"]}
     try:
         import datasets
 
-        loaded = datasets.load_dataset(*filter(None, (hub["name"], hub["subset"])))
-    except Exception as error:  # the Hub, the network and each format have errors of their own
-        raise DataError(f"{source}: no such file or folder, and it did not load from the Hub: {error}") from error
-    return loaded[_pick(loaded, hub["split"], hub["name"])] if hub["split"] else loaded
+        names = filter(None, (hub["name"], hub["subset"]))
+        loaded = datasets.load_dataset(*names, **{name: value for name, value in options.items() if value})
+    except Exception as error:  # the Hub, the network and each format have errors of their own, which quote addresses
+        raise DataError(f"{source}: no such file or folder, and it did not load from the Hub: {error}") from None
+    return loaded[pick_split(loaded, hub["split"], hub["name"])] if hub["split"] and not hub["slices"] else loaded
 
 
 class _Name(str):
@@ -139,21 +149,25 @@ def _resolve(source: Source) -> Any:
     if os.path.isdir(path):
         return _parts_of_folder(path)
     if os.path.exists(path):
-        return [path]
+        return Files([path])
+    if paths := _matching(str(path)):
+        return _parts_of_glob(paths)
+    if not isinstance(source, str):
+        raise _not_found(str(source))
     return source.loaded if isinstance(source, _Name) else _from_hub(source)
 
-# %% ../../nbs/data/05_sources.ipynb #c14
+# %% ../../nbs/data/05_sources.ipynb #c11
 def splits_of(source: Source) -> tuple[str, ...]:
     """Which of "train", "validation" and "test" a source has. A single file or table has none."""
     parts = _resolve(source)
     found = {split_named(str(part)) for part in parts} if isinstance(parts, Mapping) else set()
     return tuple(split for split in ("train", "validation", "test") if split in found)
 
-# %% ../../nbs/data/05_sources.ipynb #c15
+# %% ../../nbs/data/05_sources.ipynb #c12
 def name_of(source: Source) -> str:
     """What to call a source in a message."""
     if isinstance(source, str | os.PathLike):
-        return str(source)
+        return redact(str(source))
     named = isinstance(source, Sequence) and hasattr(source, "name")  # examples that were loaded before
     return str(source.name) if named else f"the {type(source).__name__}"
 
@@ -162,36 +176,87 @@ def is_files(data: Any) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
 
 
+def _listed(item: str | os.PathLike[str]) -> list[Path]:
+    name = os.path.expanduser(item)
+    if paths := [Path(name)] if os.path.exists(name) else _matching(name[:4096]):
+        return paths
+    raise DataError(f"A list must hold rows as dicts, or files. There is no file {redact(name)[:200]!r}.")
+
+
+def files_of(source: Source) -> list[Path]:
+    """Every file on disk that some split of `source` reads."""
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        return (
+            files_of(_parts_of_folder(Path(name)))
+            if os.path.isdir(name)
+            else [Path(name)]
+            if os.path.exists(name)
+            else _matching(name)
+        )
+    parts = source.values() if isinstance(source, Mapping) else source if is_files(source) else ()
+    return [path for part in parts for path in files_of(part)]
+
+
 def narrow(source: Source, split: str | None) -> Any:
     """One split of `source`: a list of `Path`s, or an iterable of rows."""
     data = _resolve(source)
     if isinstance(data, Mapping):
         if isinstance(source, dict) and not hasattr(source, "num_rows") and split not in data and not splits_of(data):
             raise DataError(f"A dict must hold splits, but its keys are {list(data)}. Give rows as a list of dicts.")
-        return narrow(data[_pick(data, split, name_of(source))], split)
+        return narrow(data[pick_split(data, split, name_of(source))], split)
     if is_files(data):
-        if missing := [str(item) for item in data if not os.path.exists(os.path.expanduser(item))]:
-            raise DataError(f"A list must hold rows as dicts, or files. There is no file {missing[0][:200]!r}.")
-        return [Path(item).expanduser() for item in data]
+        return data if isinstance(data, Files) else Files(path for item in data for path in _listed(item))
     if isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "to_batches")):
         raise DataError(f"Data must be a file, a folder, a Hub name, a table or a list of dicts, not {data!r:.60}.")
     return data
 
-# %% ../../nbs/data/05_sources.ipynb #c17
-def rows_of(data: Any, name: str, known: Collection[str] = ()) -> Iterator[Row | DataError]:
+# %% ../../nbs/data/05_sources.ipynb #c14
+def plain_value(value: Any, from_arrow: bool = False) -> Any:
+    """A copy of `value` made of Python's own lists, dicts and numbers."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(k): plain_value(v, from_arrow) for k, v in value.items() if v is not None or not from_arrow}
+    if isinstance(value, list | tuple):
+        return [plain_value(item, from_arrow) for item in value]
+    return plain_value(value.tolist(), True) if hasattr(value, "tolist") else value  # NumPy's, or a tensor
+
+
+def frame_records(frame: Any) -> Iterator[dict[Any, Any]]:
+    """The rows of a DataFrame as dicts, with None for each of pandas' missing values."""
+    if not frame.columns.is_unique:
+        raise DataError(f"the DataFrame has the column {frame.columns[frame.columns.duplicated()][0]!r} twice.")
+    for start in range(0, len(frame), 16 * BATCH_ROWS):
+        part = frame.iloc[start : start + 16 * BATCH_ROWS].astype(object)
+        yield from part.where(part.notna(), None).to_dict("records")
+
+# %% ../../nbs/data/05_sources.ipynb #c16
+def rows_of(
+    data: Any, name: str, known: Collection[str] = (), encoding: str | None = None, split: str | None = None
+) -> Rows:
     """The rows of what `narrow` gave. Rows in memory are numbered from 1, like lines."""
-    if is_files(data):
+    features = getattr(data, "features", None)
+    kinds = features.items() if isinstance(features, Mapping) else ()
+    classes = {column: kind.names for column, kind in kinds if hasattr(kind, "int2str")}
+    if isinstance(data, Files):
         if len(data) > 1:
             notify(f"{name}: reading {len(data)} files as one, {data[0].name} to {data[-1].name}.")
+        if data.passed_over:
+            shown = ", ".join(data.passed_over[:5]) + ", ..." * (len(data.passed_over) > 5)
+            notify(
+                f"{name}: not read, as they are in no split or no known format: {shown}. A list or a glob names files."
+            )
         for path in data:
-            yield from file_rows(path, known)
+            yield from file_rows(path, known, encoding, split)
     elif hasattr(data, "cache_files") and data.format["type"] != "custom":
-        yield from batch_rows(data.with_format("arrow").iter(BATCH_ROWS), name)
+        yield from batch_rows(data.with_format("arrow").iter(BATCH_ROWS), name, classes)
     elif hasattr(data, "to_batches"):
         yield from batch_rows(data.to_batches(BATCH_ROWS), name)
     else:
         streamed_from_arrow = hasattr(data, "features")
-        for number, item in enumerate(frame_records(data) if hasattr(data, "iloc") and data.ndim == 2 else data, 1):
+        records = frame_records(data) if hasattr(data, "iloc") and data.ndim == 2 else data
+        for number, item in enumerate(map(as_fields, records), 1):
             origin = f"{name}, row {number}"
             if isinstance(item, Row):
                 yield item
@@ -200,4 +265,5 @@ def rows_of(data: Any, name: str, known: Collection[str] = ()) -> Iterator[Row |
             elif is_too_deep(item):
                 yield DataError(f"{origin}: {TOO_DEEP}.")
             else:
-                yield Row({str(key): plain_value(value, streamed_from_arrow) for key, value in item.items()}, origin)
+                fields = {str(key): plain_value(value, streamed_from_arrow) for key, value in item.items()}
+                yield Row(with_class_names(fields, classes), origin)

@@ -80,8 +80,15 @@ def read_manifest(folder: Path, *, verify: bool = True) -> dict[str, Any]:
 
 def holds_only_a_store(folder: Path) -> bool:
     """Whether deleting `folder` would lose nothing but a store's own files, whole or not."""
-    ours = (*_FILES, "manifest.json", "questions.bin")
-    return folder.is_dir() and all(path.name in ours or path.match("packs-*") for path in folder.iterdir())
+    if not folder.is_dir():
+        return False
+    names = {
+        path.name
+        for path in folder.iterdir()
+        if not path.name.lstrip(".").startswith(("packs-examples-", "packs-sequences-"))
+    }
+    # Anyone's folder may have a manifest.json or a notes.jsonl.
+    return not names or (names <= {*_FILES, "manifest.json", "questions.bin"} and len(names.intersection(_FILES)) > 2)
 
 
 def _mapped(path: Path, dtype: str) -> NDArray[Any]:

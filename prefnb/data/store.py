@@ -13,7 +13,6 @@ import json
 import logging
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -27,22 +26,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from prefnb.data.questions import Questions, shared_rows
 from tqdm import tqdm
 
 from prefnb.data.config import DataConfig, cache_folder
 from prefnb.data.encoding import tokenizer_fingerprint
 from prefnb.data.examples import Example, Tokenized
-from prefnb.data.files import Row, is_damaged
+from prefnb.data.files import Row, is_damaged, split_named
 from prefnb.data.jobs import Job, content_key, for_job, group_by_prompt
 from prefnb.data.loading import iter_examples, source_fingerprint
+from prefnb.data.questions import Questions, shared_rows
 from prefnb.data.report import Report
 from prefnb.data.row_readers import PromptTemplate
-from prefnb.data.sources import is_files, name_of, narrow, reusable, split_named
+from prefnb.data.sources import is_files, name_of, narrow, reusable
 from prefnb.data.storage import FORMAT, VERSION, holds_only_a_store, write_store
 from prefnb.data.storage import TokenStore as TokenStore
 from prefnb.data.tokenizing import Cuttable, Tokenizing, TooLong
+from prefnb.disk import atomic, disk_errors, locked, private_folder
 from prefnb.errors import ConfigError, DataError, notify
 
 # %% ../../nbs/data/22_store.ipynb #c05
@@ -67,7 +66,14 @@ def _read(
     source: Any, config: DataConfig, split: str | None, report: Report, questions: Questions
 ) -> Iterator[tuple[int, Example]]:
     template = getattr(config, "prompt_template", None)
-    reading = iter_examples(source, config.columns, on_bad_row=config.on_bad_row, split=split, prompt_template=template)
+    reading = iter_examples(
+        source,
+        config.columns,
+        on_bad_row=config.on_bad_row,
+        split=split,
+        prompt_template=template,
+        encoding=config.encoding,
+    )
     field = config.truncation_field if template and config.truncation_field in config._fields()[:-1] else None
     if (
         config.truncation_field not in (None, field, "prompt", "answer")
@@ -77,7 +83,9 @@ def _read(
         raise ConfigError(f'{reading.name} has no {config.truncation_field!r} to cut. Say "prompt" or "answer".')
     seen: set[bytes] = set()
     for row, example in enumerate(reading):
-        content = content_key([example.prompt, example.answers, example.tools, example.pairs, example.label])
+        content = content_key(
+            [example.prompt, example.answers, example.tools, example.variables, example.pairs, example.label]
+        )
         digest = hashlib.blake2b(content.encode(), digest_size=8).digest()
         report.note({"duplicate": digest in seen}, example.origin or f"row {row}")
         seen.add(digest)
@@ -179,7 +187,7 @@ def _tokenized(task: _Task, rows: Iterator[tuple[int, Example]], report: Report)
 
 # %% ../../nbs/data/22_store.ipynb #c11
 _SHAPING = (
-    *("columns", "on_bad_row", "on_long_row", "truncation_field", "truncation_side", "add_bos", "add_eos"),
+    *("columns", "encoding", "on_bad_row", "on_long_row", "truncation_field", "truncation_side", "add_bos", "add_eos"),
     *("chat_template", "chat_template_kwargs", "prompt_template", "completion_only_loss", "group_by_prompt"),
 )
 
@@ -198,6 +206,7 @@ def _key(source: Any, split: str | None, files: list[str], task: _Task) -> str:
         facts += [source_fingerprint(source, split), tokenizer_fingerprint(tokenize.draft.encoder.tokenizer)]
     # A file's name says a little about how to read it, and ready-made examples bring their own origins.
     facts += [(Path(file).suffixes[-2:], "test" in (split, split_named(Path(file).name))) for file in files]
+    facts += [getattr(narrow(source, split), "passed_over", ()), [split for file in files if ".xls" in file.lower()]]
     facts += [getattr(item, "origin", None) for item in source] if isinstance(source, Sequence) and not files else []
     facts += [getattr(tokenize.config, name, None) for name in _SHAPING]
     return hashlib.sha256(content_key(facts).encode()).hexdigest()[:32]
@@ -214,24 +223,15 @@ def _found(folder: Path, key: str) -> TokenStore | None:
 def _built_once(folder: Path, key: str, fill: Callable[[Path], None]) -> TokenStore:
     if store := _found(folder, key):
         return store
-    partial = folder.with_name(f"{folder.name}.partial")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f"{folder.name}.lock")):
+    with locked(folder.with_name(f"{folder.name}.lock")):
         if store := _found(folder, key):
             return store
-        for place in (folder, partial):
-            if place.exists() and not holds_only_a_store(place):
-                raise ConfigError(f"{place} holds other things than a token store. Name a new or empty folder.")
+        if folder.exists() and not holds_only_a_store(folder):
+            raise ConfigError(f"{folder} holds other things than a token store. Name a new or empty folder.")
         if folder.exists() and any(folder.iterdir()):
             notify(f"The token store in {folder} is damaged or out of date, and is built again.")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(mode=0o700)
-        try:
-            fill(partial)
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with atomic(folder) as draft, disk_errors(folder, "Make room there, or set cache_dir."):
+            fill(private_folder(draft))
         return TokenStore(folder, verify=False)
 
 # %% ../../nbs/data/22_store.ipynb #c15
@@ -264,7 +264,11 @@ def prepare(
             write_store(place, _tokenized(task, _read(source, config, split, report, questions), report), report, key)
         (place / "questions.bin").write_bytes(questions.keys.astype("<i8").tobytes())
 
-    place = Path(folder).expanduser().absolute() if folder else cache_folder(config.cache_dir) / "tokens" / key
+    place = (
+        Path(folder).expanduser().resolve()
+        if folder
+        else private_folder(cache_folder(config.cache_dir) / "tokens") / key
+    )
     store = _built_once(place, key, fill)
     store.found_at(name_of(source), files)
     for line in [] if quiet else store.report.lines():

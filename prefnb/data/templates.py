@@ -19,6 +19,7 @@ from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefnb.data.examples import Example
+from prefnb.data.files import ClassValue
 from prefnb.errors import ConfigError, DataError, did_you_mean
 
 # %% ../../nbs/data/27_templates.ipynb #c05
@@ -57,6 +58,11 @@ class _Choices(list[str]):
 # %% ../../nbs/data/27_templates.ipynb #c08
 def _typed(label: Any, choices: _Choices) -> Any:
     """The label as the value that it spells; None if there is none."""
+    if isinstance(label, ClassValue):
+        said = {"true": "yes", "false": "no"}
+        places = [choices.named(name, said.get(name.lower(), name)) for name in label.names]
+        by_number = "0" in label.names and all(map(str.isdecimal, label.names))
+        return places[label] if None not in places else int(label.name if by_number else label)
     if isinstance(label, str):
         word = label.strip().lower()
         if word in ("true", "false"):
@@ -158,7 +164,8 @@ class Template:
         return choices
 
     def _example(self, fields: dict[str, Any], origin: str) -> Example | None:
-        fields["_seed"] = repr([value for name, value in fields.items() if _plain(name) != "label"])
+        seen = (value for name, value in fields.items() if _plain(name) != "label")
+        fields["_seed"] = repr([int(value) if isinstance(value, ClassValue) else value for value in seen])
         choices = self._choices(fields)
         label = _typed(fields.get("label"), choices)
         fields["label"] = -1 if label is None else label

@@ -9,6 +9,7 @@ __all__ = []
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from prefnb.data.config import DataConfig
 from prefnb.data.dialects import Dialect
 from prefnb.data.encoding import Encoder, common_length
-from prefnb.data.examples import Content, Example, Ids, Tokenized
+from prefnb.data.examples import MAX_ANSWERS, Content, Example, Ids, TokenIds, Tokenized
 from prefnb.data.truncation import budget
 from prefnb.data.turns import Strand, as_one, frame_of, marked, strand_of, strands_of
 from prefnb.errors import ConfigError, DataError
@@ -89,6 +90,12 @@ class Drafting:
         self._closing = np.array(self.encoder.after if encoder_decoder else [], np.int32)  # of an encoder's input
 
     def __call__(self, example: Example) -> Tokenized:
+        if len(example.answers) > MAX_ANSWERS:
+            raise DataError(
+                f"it has {len(example.answers):,} answers, and the limit is {MAX_ANSWERS:,}. Split the row."
+            )
+        if isinstance(example.prompt, TokenIds):
+            return self._given(example.prompt, [TokenIds(answer) for answer in example.answers])
         if not example.answers:
             return Tokenized.of(_nonempty(self.encoder, self.prompt(example)))
         if self.encoder_decoder:
@@ -115,6 +122,26 @@ class Drafting:
             start, stop = (common_length(prompt, self.encoder.text(example.prompt[:at])) for at in example.span)
             end = len(prompt) - max(start, stop)
         return min(start, len(prompt) - end), end
+
+    def _given(self, prompt: TokenIds, answers: list[TokenIds]) -> Tokenized:
+        largest = max((id for part in (prompt, *answers) for id in part.ids), default=0)
+        if largest >= self._vocabulary:
+            raise DataError(
+                f"the token id {largest} is beyond the tokenizer's {self._vocabulary:,}. Name the model that made it."
+            )
+        if not all(answers):
+            raise DataError("an answer has no token to score.")
+        ids = tuple(np.array(answer.ids, np.int32) for answer in answers)
+        scored = tuple(np.array(answer.scored) for answer in answers)
+        if prompt or scored[0][0]:
+            return Tokenized(prompt=_nonempty(self.encoder, np.array(prompt.ids, np.int32)), answers=ids, scored=scored)
+        if self.encoder_decoder:
+            raise DataError("an encoder-decoder model takes token ids as prompt_ids and completion_ids.")
+        return _share_prompt(self.encoder, [Strand(ids[0], scored[0])], separate=False)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return int(max(self.encoder.tokenizer.get_vocab().values())) + 1
 
     def _text(self, example: Example) -> list[Strand]:
         encoded = [self.encoder.finished(str(example.prompt), str(answer)) for answer in example.answers]
@@ -149,12 +176,24 @@ def _texts(content: Content) -> Iterator[str]:
         yield from (str(value) for message in content for value in message.values())
 
 
+def _is_bare_question(encoder: Encoder, example: Example) -> bool:
+    """Whether a prompt is plain text, and not a chat that somebody has laid out by hand."""
+    prompt = example.prompt
+    return (
+        isinstance(prompt, str)
+        and not isinstance(prompt, TokenIds)
+        and bool(prompt)
+        and not encoder.any_special.search(prompt)
+    )
+
+
 def _oddities(encoder: Encoder, example: Example, tokens: Tokenized, was_cut: bool) -> dict[str, int]:
     written = [*_texts(example.prompt), *(encoder.without_end(text) for one in example.answers for text in _texts(one))]
     distinct, is_chat = {answer.tobytes() for answer in tokens.answers}, isinstance(example.prompt, list)
     should_end = is_chat and encoder.config.add_eos and not was_cut
     return {
         "chat": is_chat,
+        "plain": bool(encoder.tokenizer.chat_template) and _is_bare_question(encoder, example),
         "special": any(encoder.any_special.search(text) for text in written),
         "identical": len(distinct) < len(tokens.answers) or any(winner == loser for winner, loser in example.pairs),
         "unknown": encoder.unknown is not None

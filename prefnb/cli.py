@@ -12,10 +12,10 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from prefnb.errors import ConfigError, DataError
+from prefnb.errors import ConfigError, DataError, redact
 
 if TYPE_CHECKING:
     from prefnb.running.catalogue import Recipe
@@ -37,19 +37,29 @@ def _add_pair(parser: argparse.ArgumentParser, flag: str, meaning: str, value: s
     parser.add_argument(flag, _PAIRS[flag], type=lambda text: text.removeprefix("\0"), help=meaning, **options)
 
 
-def _parameters(recipe: "Recipe", given: argparse.Namespace) -> dict[str, Any]:
-    """Those of the files in turn, and over them those of the command line."""
+def _check_once(pairs: Sequence[Sequence[str]]) -> None:
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"The parameter {name} is given twice on the command line.")
+
+
+def _parameters(recipe: "Recipe", given: argparse.Namespace, grid: Collection[str] = ()) -> dict[str, Any]:
+    """Those of the files in turn, but for the ones in a sweep's `grid`, and over them those of the command line."""
     from prefnb.running.parameters import read_parameters
 
-    found = {name: value for file in given.file for name, value in read_parameters(file).items()}
-    return found | {name: recipe.read(name, text) for name, text in given.parameter} | dict(given.raw)
+    _check_once([*given.parameter, *given.raw])
+    found = {name: value for file in given.file for name, value in read_parameters(file).items() if name not in grid}
+    return recipe.read_file(found) | {name: recipe.read(name, text) for name, text in given.parameter} | dict(given.raw)
 
 # %% ../nbs/running/07_cli.ipynb #c07
 def _launcher_flags(given: argparse.Namespace) -> list[str]:
     """What is meant for torchrun. Empty if this is to be a single process."""
     flags = [f"--{name}={value}" for name in _TORCHRUN if (value := getattr(given, name.replace("-", "_"), None))]
     if given.unknown and given.nproc is None:
-        raise ConfigError(f"There is no flag {given.unknown[0]}. A parameter is given as -p NAME VALUE.")
+        raise ConfigError(
+            f"There is no flag {given.unknown[0].partition('=')[0]}. A parameter is given as -p NAME VALUE."
+        )
     flags += given.unknown
     several_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     alone = given.nproc is None or (given.nproc == "1" and not several_tasks)
@@ -87,7 +97,7 @@ def _sweep(given: argparse.Namespace) -> int:
         grid.setdefault(name, []).extend(recipe.read(name, text) for text in split_values(values))
     if not grid:
         raise ConfigError("A sweep needs a grid, such as: -g beta 0.05,0.1,0.5")
-    return sweep(recipe, grid, _parameters(recipe, given), _launcher_flags(given))
+    return sweep(recipe, grid, _parameters(recipe, given, grid), _launcher_flags(given))
 
 # %% ../nbs/running/07_cli.ipynb #c08
 def _new(given: argparse.Namespace) -> int:
@@ -97,14 +107,22 @@ def _new(given: argparse.Namespace) -> int:
     return 0
 
 
+def _export(given: argparse.Namespace) -> int:
+    from prefnb.models.exporting import export
+
+    print(export(given.run, given.out, merge=given.merge, dtype=given.dtype, base_model=given.base_model))
+    return 0
+
+
 def _data_settings(given: argparse.Namespace) -> dict[str, Any]:
     """The settings that say how a file is read."""
     from prefnb.running.parameters import as_meant
 
-    columns = as_meant(given.columns, Mapping[str, Any] | None)
+    columns = as_meant(given.columns, Mapping[str, Any] | None, "columns")
     if not isinstance(columns, Mapping | None):
         raise ConfigError("""--columns takes JSON, such as '{"prompt": "question"}'.""")
-    return {name: value for name, value in (("columns", columns), ("on_bad_row", given.on_bad_row)) if value}
+    settings = {"columns": columns, "on_bad_row": given.on_bad_row, "encoding": given.encoding}
+    return {name: value for name, value in settings.items() if value}
 
 
 def _inspect(given: argparse.Namespace) -> int:
@@ -112,10 +130,13 @@ def _inspect(given: argparse.Namespace) -> int:
 
     from prefnb.data.config import SupervisedDataConfig
     from prefnb.data.inspecting import inspect
+    from prefnb.data.yaml_files import Unquoted
     from prefnb.running.parameters import as_meant
 
     hints = typing.get_type_hints(SupervisedDataConfig)
-    settings = {name: as_meant(text, hints.get(name, Any)) for name, text in given.parameter} | _data_settings(given)
+    _check_once(given.parameter)
+    settings = {name: as_meant(Unquoted(text), hints.get(name, Any), name) for name, text in given.parameter}
+    settings |= _data_settings(given)
     print(inspect(given.file, given.model, job=given.job, split=given.split, row=given.row, **settings))
     return 0
 
@@ -123,7 +144,7 @@ def _inspect(given: argparse.Namespace) -> int:
 def _convert(given: argparse.Namespace) -> int:
     from prefnb.data.loading import convert
 
-    convert(given.file, given.out, **_data_settings(given))
+    convert(given.file, given.out, split=given.split, **_data_settings(given))
     return 0
 
 # %% ../nbs/running/07_cli.ipynb #c10
@@ -170,15 +191,26 @@ def _add_data_commands(commands: Any) -> None:
     convert = commands.add_parser("convert", help="write data of any layout as canonical JSONL")
     for parser, action in ((inspect, _inspect), (convert, _convert)):
         parser.set_defaults(action=action)
-        parser.add_argument("file", metavar="FILE", help="a file, a folder, or the name of a data set on the Hub")
+        parser.add_argument("file", metavar="FILE", help="a file, a folder, a glob, or a data set on the Hub")
         parser.add_argument("--columns", metavar="JSON", help="""names for an unknown layout: {"prompt": "question"}""")
         parser.add_argument("--on-bad-row", choices=["error", "skip"], help="stop at a broken row, or leave it out")
+        parser.add_argument("--encoding", help="of text files, such as cp1251 (default: detected)")
+        parser.add_argument("--split", choices=["train", "validation", "test"], help="of a folder or a Hub data set")
     convert.add_argument("out", metavar="OUT", help="the file to write, or - for standard output")
     inspect.add_argument("--model", metavar="M", help="show the tokens that this model would see")
     inspect.add_argument("--job", choices=["sft", "dpo", "kto", "choice"], help="default: the one that suits the data")
-    inspect.add_argument("--split", choices=["train", "validation", "test"], help="of a folder or a Hub data set")
     inspect.add_argument("--row", type=int, default=0, metavar="N", help="the row to show, from 0")
     _add_pair(inspect, "-p", "a data setting, such as max_length")
+
+
+def _add_export(commands: Any) -> None:
+    parser = commands.add_parser("export", help="write a run or a checkpoint as a model that other tools open")
+    parser.set_defaults(action=_export)
+    parser.add_argument("run", metavar="RUN_OR_CHECKPOINT", help="a run's output_dir, or one of its checkpoints")
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("--merge", action="store_true", help="merge an adapter into its base model")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the one that it ran in")
+    parser.add_argument("--base-model", metavar="NAME", help="where the base model is now, if it has moved")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -187,11 +219,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(metavar="COMMAND")
     _add_recipe_commands(commands)
     _add_data_commands(commands)
+    _add_export(commands)
     parser.set_defaults(action=None, parser=parser, help=False)
     given, unknown = parser.parse_known_args(_shielded(arguments))
     given.unknown = unknown
     if given.action not in (_run, _sweep) and unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(redact(f"unrecognized arguments: {' '.join(unknown)}"))
     if given.action in (_run, _sweep) and not (given.recipe or given.help):
         given.parser.error("the following arguments are required: RECIPE")
     return given
@@ -222,7 +255,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return 0
     except (ConfigError, DataError, OSError) as error:
-        print(f"prefnb: {error}", file=sys.stderr)
+        print(redact(f"prefnb: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,21 +1,26 @@
 """The command line, on notebooks that import nothing heavy. The shipped recipes are in test_recipes.py."""
 
+import contextlib
 import dataclasses
+import io
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
-from processes import Command, flags, prefnb, save_tiny_model, write_recipe
+from processes import Command, flags, prefnb, save_tiny_model, wait_for, write_recipe
 
 import prefnb as library
 from prefnb.cli import main
 from prefnb.running.catalogue import Recipe, shipped_recipes
-from prefnb.running.recipe import shipped
+from prefnb.running.parameters import read_parameters
+from prefnb.running.recipe import configure, shipped
 
 CONFIGS = {"dpo": "DPOConfig", "sft": "SFTConfig", "kto": "KTOConfig", "fewshot": "ChoiceConfig"}
 
@@ -23,12 +28,12 @@ CONFIGS = {"dpo": "DPOConfig", "sft": "SFTConfig", "kto": "KTOConfig", "fewshot"
 def test_parameters_arrive_as_meant_in_this_interpreter(tmp_path):
     awkward = """--- "{it}" isn't \\n $(ls) <script>alert(1)</script> 蓝\nsecond line"""
     expected = {"a": 1e-5, "b": None, "c": False, "d": ["sigmoid", "ipo"], "e": awkward, "f": {"x": [1]}, "g": -0.5}
-    expected |= {"raw": "12", "filed": 3e-4, "name": "007.10"}
+    expected |= {"raw": "12", "filed": 3e-4, "name": "007.10", "octal": 100, "word": "no", "nested": {"a": [1e-5, "1"]}}
     values = f"{{name: globals()[name] for name in {list(expected)}}}"
     cell = f"import json, sys\njson.dump([sys.executable, {values}], open('got', 'w'))"
-    declared = "a = b = c = d = e = f = g = raw = filed = 0\nname: str = 'x'"
+    declared = "a = b = c = d = e = f = g = raw = filed = octal = nested = 0\nname: str = 'x'\nword = 'a'"
     write_recipe(tmp_path / "mine.ipynb", declared, cell, "print(e)")
-    (tmp_path / "params.yaml").write_text("filed: 3e-4\na: overridden")
+    (tmp_path / "params.yaml").write_text("filed: 3e-4\na: overridden\noctal: 0100\nword: no\nnested: {a: [1e-5, '1']}")
     given = flags(
         a="1e-5", b="None", c="false", d="[sigmoid, ipo]", e=awkward, f='{"x": [1]}', g="-5e-1", name="007.10"
     )
@@ -42,11 +47,69 @@ def test_parameters_arrive_as_meant_in_this_interpreter(tmp_path):
     assert "蓝" in page and "<script>alert" not in page
 
 
-def test_a_dead_kernel_is_told_in_a_few_lines(tmp_path):
-    write_recipe(tmp_path / "mine.ipynb", "", "import os; os.kill(os.getpid(), 9)")
-    said = prefnb("run", "mine.ipynb", cwd=tmp_path, status=1)
-    assert "killed by signal 9" in said and len(said.splitlines()) <= 10
-    assert json.loads((tmp_path / "runs/mine/run.json").read_text())["status"] == "failed"
+def test_a_native_crash_keeps_its_cause_and_no_secret(tmp_path, monkeypatch, capsys):
+    crash = """
+import os
+print(data, hub_token)
+os.write(2, (f"{hub_token} is the " + "cause\\n" + "".join(f"frame #{n}: f()\\n" for n in range(99))).encode())
+os.kill(os.getpid(), 9)
+"""
+    monkeypatch.chdir(tmp_path)
+    write_recipe("mine.ipynb", "data = hub_token = options = None", crash)
+    given = flags(data="http://ann:OPENSESAME@127.0.0.1/a.csv", hub_token="MADEUPTOKEN", options='{"password": "Zq"}')
+    assert main(["run", "mine.ipynb", *given]) == 1
+    said = "".join(capsys.readouterr())
+    assert said.splitlines()[-2] == "*** is the cause" and "killed by signal 9" in said.splitlines()[-1]
+    kept = {path.name: path.read_text() for path in Path("runs/mine").iterdir()}
+    assert json.loads(kept["run.json"])["status"] == "failed" and "frame #98" in kept["crash.log"]
+    assert not [word for word in ("OPENSESAME", "MADEUPTOKEN", "Zq") if word in "".join([said, *kept.values()])]
+
+    assert main(["run", "runs/mine/mine.unfinished.ipynb", *flags(output_dir="again")]) == 1
+    assert "Give it again" in capsys.readouterr().err
+
+
+def test_a_stalled_terminal_delays_nothing_and_no_report_is_lost(tmp_path, monkeypatch):
+    class Stalled(io.StringIO):
+        def write(self, text):
+            wait_for(Path("reached").exists, "the last cell")
+            return super().write(text)
+
+    monkeypatch.chdir(tmp_path)
+    write_recipe("mine.ipynb", "word = ''", "for n in range(20): print(word, n, flush=True)", "open('reached', 'w')")
+    with contextlib.redirect_stdout(Stalled()) as terminal:
+        assert main(["run", "mine.ipynb", *flags(word="first")]) == 0
+    assert "first 19" in terminal.getvalue()
+
+    report = Path("runs/mine/mine.ipynb")
+    assert "word=&#x27;first&#x27;" in json.loads(report.read_text())["cells"][0]["source"]
+    report.write_text(edited := report.read_text().replace("first 19", "my notes"))
+    assert main(["run", "mine.ipynb", *flags(word="first")]) == 0
+    assert Path("runs/mine/previous-1/mine.ipynb").read_text() == edited != report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("run_name", "2024.10", "2024.10"),
+        ("run_name", "2024_10_01", "2024_10_01"),
+        ("run_name", "12:30", "12:30"),
+        ("run_name", "no", "no"),
+        ("run_name", "null", None),
+        ("model_revision", "1e5", "1e5"),
+        ("output_dir", "0123", "0123"),
+        ("max_steps", "0100", 100),
+        ("shuffle", "off", False),
+        ("answer_choices", "[true, 1.10, null]", ("true", "1.10", "null")),
+        ("columns", "{prompt: 01, label: null}", {"prompt": "01", "label": None}),
+    ],
+)
+def test_a_setting_is_what_was_typed_in_a_file_and_after_p(tmp_path, name, typed, meant):
+    recipe, others = Recipe.find("fewshot"), {"template": "{{ text }} ||| {{ answer_choices[label] }}"}
+    others["answer_choices"] = "a ||| b"
+    (tmp_path / "given.yaml").write_text(f"{name}: {typed}")
+    for given in (recipe.read_file(read_parameters(tmp_path / "given.yaml")), {name: recipe.read(name, typed)}):
+        in_kernel = json.loads(json.dumps(given))
+        assert getattr(configure(library.ChoiceConfig, others | in_kernel), name) == meant
 
 
 def test_a_busy_folder_is_left_alone_and_a_killed_run_leaves_nothing(tmp_path):
@@ -71,15 +134,18 @@ def test_a_busy_folder_is_left_alone_and_a_killed_run_leaves_nothing(tmp_path):
     assert not (tmp_path / "went on").exists()
 
 
-def test_a_sweep_passes_a_failure_and_repeats_only_that(tmp_path):
+def test_a_sweep_repeats_only_what_failed_and_hides_what_is_stale(tmp_path):
     cell = """
 import json, os
 print(beta, file=open("calls", "a"), flush=True)
 assert beta != 0.1 or os.path.exists("mended"), "diverged"
 print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/logging.jsonl", "w"), flush=True)
 """
-    write_recipe(tmp_path / "mine.ipynb", "beta = scale = 0\noutput_dir = 'runs/mine'", cell)
-    command = ["sweep", "mine.ipynb", "-g", "beta", "0.1,5e-1", "-p", "scale", "2"]
+    write_recipe(tmp_path / "mine.ipynb", "beta = scale = data = 0\noutput_dir = 'runs/mine'", cell)
+    command = ["sweep", "mine.ipynb", "-g", "beta", "0.1,5e-1", "-f", "base.yaml"]
+    (tmp_path / "base.yaml").write_text("beta: 0.3\nscale: 2\ndata: rows")
+    (rows := tmp_path / "rows/train/0.jsonl").parent.mkdir(parents=True)
+    rows.write_text("old")
     folder = tmp_path / "runs/mine-sweep"
 
     assert "1 of 2 runs failed: beta=0.1" in prefnb(*command, cwd=tmp_path, status=1)
@@ -88,12 +154,20 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
     assert runs.error[0] == "AssertionError: diverged" and runs.loss[1] == 1.0
     page = (folder / "sweep.html").read_text()
     assert "beta=0.1 failed: AssertionError: diverged" in page and "data:image/png" in page
+    assert (folder / unquote(re.search(r'href="([^"]*)">finished<', page)[1])).samefile(folder / "beta=0.5/mine.html")
 
     (tmp_path / "mended").touch()
     prefnb(*command, cwd=tmp_path)
     assert (tmp_path / "calls").read_text().split() == ["0.1", "0.5", "0.1"]
     assert library.load_runs(folder).loss.tolist() == [0.2, 1.0]
     assert "AssertionError: diverged" not in (folder / "sweep.html").read_text()
+
+    rows.write_text("new")
+    (tmp_path / "mended").unlink()
+    with contextlib.chdir(tmp_path):
+        assert main([*command[:4], "0.1", *command[5:]]) == 1
+    runs = library.load_runs(folder)
+    assert runs.status.tolist() == ["stale", "stale"] and "loss" not in runs
 
 
 @pytest.mark.parametrize(
@@ -104,6 +178,10 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
         ("run mine.ipynb -p rat 1", "Did you mean 'rate'"),
         ("run mine.ipynb -f missing.yaml", "Cannot read parameters"),
         ("run mine.ipynb -p output_dir notes.txt", "notes.txt"),
+        ("run mine.ipynb -p rate 1 -r rate 2", "given twice"),
+        ("run mine.ipynb -p rate " + "[" * 99 + "]" * 99, "nested over"),
+        ("run mine.ipynb -p output_dir .", "overwrite the recipe"),
+        ("export missing out", "missing"),
         ("run mine.ipynb --nproc 0", "at least 1"),
         ("run mine.ipynb --nproc many", "Cannot start --nproc many"),
         ("sweep dpo -g betta 0.1,0.5", "Did you mean 'beta'"),
@@ -139,13 +217,14 @@ def test_inspect_and_convert(tmp_path, capsys):
     )
     assert "Who wrote Hamlet?" in capsys.readouterr().out
 
-    (table := tmp_path / "pairs.csv").write_text("q,good,bad\nWhy?,Because.,No.\n")
+    (table := tmp_path / "pairs.csv").write_text("q,good,bad\nЧто?,Because.,No.\n", encoding="cp1251")
     assert (
         main(
             [
                 "convert",
                 str(table),
                 str(tmp_path / "out.jsonl"),
+                "--encoding=cp1251",
                 "--columns",
                 "{prompt: q, chosen: good, rejected: bad}",
             ]
@@ -153,7 +232,7 @@ def test_inspect_and_convert(tmp_path, capsys):
         == 0
     )
     assert json.loads((tmp_path / "out.jsonl").read_text()) == {
-        "prompt": "Why?",
+        "prompt": "Что?",
         "chosen": "Because.",
         "rejected": "No.",
     }

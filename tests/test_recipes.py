@@ -13,7 +13,8 @@ import torch
 from processes import Command, flags, logged, prefnb, save_tiny_model
 from transformers import AutoModelForCausalLM
 
-from prefnb import ConfigError
+from prefnb import ConfigError, load_runs, views
+from prefnb.cli import main
 from prefnb.running.catalogue import copy_recipe, shipped_recipes
 from prefnb.running.recipe import shipped
 
@@ -23,14 +24,15 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("model"))
 
 
-def by_hand(name, **parameters):
-    """Run a recipe's cells in this process, with lines added to its parameters cell. Returns its variables."""
+def by_hand(name, *, times=1, **parameters):
+    """Run each of a recipe's cells `times` in this process, with lines added to its parameters. Returns its variables."""
     variables = {"In": []}
     for cell in nbformat.read(shipped_recipes()[name], 4).cells:
         if cell.cell_type == "code":
             edits = parameters.items() if "parameters" in cell.metadata.get("tags", []) else ()
             variables["In"].append(cell.source + "".join(f"\n{key} = {value!r}" for key, value in edits))
-            exec(variables["In"][-1], variables)
+            for _ in range(times):
+                exec(variables["In"][-1], variables)
     return variables
 
 
@@ -98,6 +100,10 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
     )
     assert "data:image/png" in (folder / "mine.html").read_text() and not list(folder.glob("*.unfinished.*"))
     AutoModelForCausalLM.from_pretrained(folder / "model")
+    opening = nbformat.read(folder / "mine.ipynb", 4).cells[0].source
+    assert all(words in opening for words in (str(model), "20 examples", "cpu (", "ranks", torch.__version__))
+    [run] = load_runs(folder).to_dict("records")
+    assert run["held_out_accuracy_low"] < run["held_out_accuracy"] == run["eval_rewards/accuracies"]
 
     def contents():
         return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -128,7 +134,7 @@ def test_plain_papermill_gives_any_setting_and_refuses_a_slip(tmp_path, model):
     ("name", "data", "parameters"),
     [
         ("kto", None, {"max_eval_samples": 4, "adapter": "lora"}),
-        ("kto", "dpo-train.jsonl", {"samples": 0}),
+        ("sft", "sft-train.jsonl", {"use_peft": "true", "lora_r": 2, "dtype": "bfloat16"}),
         ("dpo", "dpo-train.jsonl", {"peft_config": {"r": 2}, "loss_type": "[sigmoid, ipo]", "disable_tqdm": True}),
         ("dpo", "dpo-train.jsonl", {"loss_type": "orpo", "hold_out": 2}),
         ("sft", "sft-train.jsonl", {"packed_sequence_size": 256, "hold_out": 2}),
@@ -145,3 +151,29 @@ def test_recipes_on_other_data_and_settings(tmp_path, model, name, data, paramet
     assert [step for step, _ in logged(folder, "loss")] == [1, 2] and any((folder / "model").glob("*.safetensors"))
     assert bool(logged(folder, "eval_loss")) == (data is None or "hold_out" in parameters)
     assert len(variables["before"]) == len(variables["after"]) == len(variables["data"].prompts)
+    if "use_peft" in parameters:
+        assert json.loads((folder / "config.json").read_text())["learning_rate"] == 2e-4
+        assert main(["export", str(folder), str(tmp_path / "merged"), "--merge"]) == 0
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "kto"])
+def test_samples_0_quotes_no_row_and_cells_can_run_twice(tmp_path, model, monkeypatch, capsys, name):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", lambda *views, **_: shown.extend(views))
+    monkeypatch.setattr("prefnb.DPOTrainer.generate", None)
+    rows = [{"prompt": f"Private {n}?", "chosen": " Private yes.", "rejected": " Private no."} for n in range(12)]
+    sets = {"near": rows[6:9], "far": rows[9:]}
+    common = {"model": str(model), "train_data": rows[:6], "eval_data": sets, "max_steps": 2, "samples": 0}
+    by_hand(name, **common, output_dir=str(tmp_path / "once"))
+    variables = by_hand(name, times=2, **common, output_dir=str(tmp_path / "twice"))
+
+    assert logged(tmp_path / "once", "eval_far_loss") == logged(tmp_path / "twice", "eval_far_loss") != []
+    shown.append(views.show_data(variables["trainer"].train_data))
+    text = "".join([*capsys.readouterr(), *(view.html + view.text for view in shown)])
+    assert "Private" not in text and "95% interval" in text and "far" in text
+
+
+def test_a_recipe_refuses_to_start_from_where_it_saves(tmp_path):
+    with pytest.raises(ConfigError, match="would save its own model"):
+        by_hand("sft", model=str(tmp_path / "model"), output_dir=str(tmp_path))

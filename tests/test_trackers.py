@@ -101,3 +101,13 @@ def test_a_wandb_run_of_the_users_own_is_used_and_left_open(tmp_path, wandb):
         assert wandb.run is own
     (path,) = tmp_path.glob("**/offline-run-*/*.wandb")
     assert [row["step"] for row in logged(path)] == [1]
+
+
+def test_wandbs_variables_win_over_our_defaults(tmp_path, wandb, monkeypatch):
+    for name, value in {"RUN_ID": "given", "NAME": "mine", "DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    args = SFTConfig(output_dir=tmp_path / "run", report_to="wandb", max_steps=1)
+    SFTTrainer(tiny_model(), args, ROWS, processing_class=tiny_tokenizer()).train()
+    (path,) = tmp_path.glob("wandb/offline-run-*/run-given.wandb")
+    assert next(record.run.display_name for record in records(path) if record.HasField("run")) == "mine"
+    assert [row["step"] for row in logged(path)] == [1]

@@ -27,6 +27,7 @@ from prefnb.distributed.supervision import (
     Failure,
     Failures,
     cause_of_death,
+    crash,
     die_with_parent,
     loopback_store,
     loopback_variables,
@@ -138,9 +139,7 @@ class _Rank:
 
     def death(self) -> Failure:
         """The note of a rank that could not leave its own."""
-        last_words = self._files["stderr"].read_text(errors="replace")[-2000:]
-        error = f"The process {cause_of_death(self.process.returncode)}."
-        return Failure(self.rank, error, f"{last_words}\n{error}".strip())
+        return crash(self.rank, f"The process {cause_of_death(self.process.returncode)}.", self._files["stderr"])
 
 # %% ../../nbs/distributed/18_launching.ipynb #c09
 def _watch(ranks: Sequence[_Rank], failures: Failures, signals: Sequence[int]) -> None:

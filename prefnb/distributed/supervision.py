@@ -22,6 +22,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from prefnb.errors import redact
+
 # %% ../../nbs/distributed/16_supervision.ipynb #c05
 def die_with_parent(parent: int, scratch: str | None = None) -> None:
     """From now on, end this process and its group as soon as `parent` has ended. Its `scratch` folder goes too."""
@@ -70,6 +72,7 @@ class Failure:
     rank: int
     error: str  # "ValueError: ..."
     traceback: str = ""
+    log: str = ""  # the end of its stderr, if it died without raising
     when: float = field(default_factory=time.time)
 
     @property
@@ -101,7 +104,7 @@ class Failures:
         note = self.folder / f"{self._job}-{failure.rank}-{time.time_ns()}"
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(dataclasses.asdict(failure)))
+            note.write_text(json.dumps(redact(dataclasses.asdict(failure))))
             note.rename(note.with_suffix(".json"))
 
     def first(self) -> Failure | None:
@@ -112,7 +115,28 @@ class Failures:
                 found.append(Failure(**json.loads(note.read_text())))
         return min(found, key=lambda failure: (failure.is_echo, failure.when), default=None)
 
+    def clear(self) -> None:
+        """Delete the notes of every job, and the folder if it held nothing else."""
+        with contextlib.suppress(OSError):
+            for note in self.folder.glob("*-*-*.json"):
+                note.unlink()
+            self.folder.rmdir()
+
 # %% ../../nbs/distributed/16_supervision.ipynb #c14
+_FRAME = re.compile(r"\s*(\[[\w:.-]+\]:? *)?(frame #\d|#\d+ |\[ ?\d+\] |\d+[:#] |@ +0x|0x|at |\S+\(.*\) ?\[0x|$)")
+_TROUBLE = re.compile(r"(?i)error|exception|fatal|what\(\)|abort|assert|time(d )?out|panic|fail|fault")
+
+
+def crash(rank: int, error: str, stderr: Path) -> Failure:
+    """The note of a process that died without raising, from the file that holds its stderr."""
+    with stderr.open("rb") as file:
+        file.seek(max(0, stderr.stat().st_size - 2**20))
+        log = file.read().decode(errors="replace")
+    lines = [line[:500] for line in dict.fromkeys(log.splitlines()[::-1]) if not _FRAME.match(line)][::-1]
+    earlier = [line for line in lines[:-20] if _TROUBLE.search(line)]
+    return Failure(rank, error, "\n".join([*earlier[:5], *earlier[5:][-5:], *lines[-20:], error]), log)
+
+# %% ../../nbs/distributed/16_supervision.ipynb #c17
 def loopback_store(port: int = 0, host: str = "127.0.0.1") -> Any:
     """A store that only this machine can reach, on a free port unless one is given. It closes when dropped."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/running/03_catalogue.ipynb #c02
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -18,11 +19,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import prefnb
+from prefnb.data.yaml_files import Unquoted, parse_yaml
 from prefnb.errors import ConfigError, did_you_mean
-from prefnb.running.parameters import Parameter, declared_in, guess
+from prefnb.running.parameters import Parameter, declared_in, guess, resolved
 from prefnb.running.recipe import recipes_folder
 
 # %% ../../nbs/running/03_catalogue.ipynb #c05
+OPENING = "prefnb-run"  # the tag of the cell that a report opens with
+_GIVE = {"parameters", "injected-parameters"}
+
+
 def shipped_recipes() -> dict[str, Path]:
     """The recipes that come with the package, by name."""
     return {path.stem: path for path in sorted(recipes_folder().glob("*.ipynb"))}
@@ -35,9 +41,11 @@ class Recipe:
     path: Path
     declared: dict[str, Parameter]  # in its parameters cell
     earlier: dict[str, Any]  # the parameters it was given, if it is itself the report of a run
+    hidden: list[str]  # those of them that held a secret, which the report lacks
     config: str | None  # the class that it hands to `configure`
     summary: str
     digest: str  # of its code
+    body: str  # the code outside its parameters cells
 
     @classmethod
     def find(cls, name: str | Path) -> Self:
@@ -51,25 +59,46 @@ class Recipe:
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"{path} is not a Jupyter notebook.") from None
         code = "\n".join(source for kind, source, _ in cells if kind == "code")
-        prose = next((source for kind, source, _ in cells if kind == "markdown"), "")
+        prose = next((source for kind, source, tags in cells if kind == "markdown" and OPENING not in tags), "")
+        metadata = notebook.get("metadata", {})
         configured = re.search(r"(?m)^[^#\n]*(?<![\w.])configure\(\s*([\w.]+)", code)
         return cls(
             path=path,
             declared=declared_in(next((source for _, source, tags in cells if "parameters" in tags), "")),
-            earlier=notebook.get("metadata", {}).get("papermill", {}).get("parameters", {}),
+            earlier=metadata.get("papermill", {}).get("parameters", {}),
+            hidden=metadata.get("prefnb", {}).get("hidden", []),
             config=configured[1].split(".")[-1] if configured else None,
             summary=" ".join(line.lstrip("> ") for line in prose.splitlines() if line.startswith(">")),
             digest=hashlib.sha256(code.encode()).hexdigest(),
+            body="\n".join(source for kind, source, tags in cells if kind == "code" and not _GIVE & set(tags)),
         )
 
     def read(self, name: str, text: str) -> Any:
         """The value of `-p name text`. Of a setting, only `configure` knows the type: lose nothing on the way there."""
+        text = str(text)
         if name == "output_dir":
             return text
-        if name in self.declared:
-            return self.declared[name].read(text)
         value = guess(text)
-        return value if str(value) == text else text
+        is_exact = value is None or str(value) == text
+        parameter = self.declared.get(name)
+        if parameter is None:
+            return value if is_exact else text
+        if parameter.default == "None" and not parameter.annotation and not is_exact and isinstance(value, int | float):
+            parameter = (self.settings() or {}).get(name, parameter)  # 1.10 may be a number, or a run's name
+        value = parameter.read(text)
+        if name in ("template", "columns") and self.config:
+            return value if is_exact else text
+        if isinstance(value, str) and re.fullmatch(r"\{\w+: .*\}", text) and "dict" in parameter.annotation:
+            with contextlib.suppress(ValueError):
+                return resolved(parse_yaml(text), name)
+        return value
+
+    def read_file(self, found: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of what `read_parameters` found."""
+        return {
+            name: self.read(name, value) if isinstance(value, Unquoted) else resolved(value, name)
+            for name, value in found.items()
+        }
 
     def settings(self) -> dict[str, Parameter] | None:
         """Those of its config, which takes seconds to import. None if the config is not one of prefnb's."""
@@ -77,10 +106,13 @@ class Recipe:
             return {}
         config = getattr(prefnb, self.config, None)
         fields = dataclasses.fields(config) if config else ()
-        return {f.name: Parameter(repr(f.default), f.metadata.get("meaning", "")) for f in fields} or None
+        return {f.name: Parameter(repr(f.default), f.metadata.get("meaning", ""), str(f.type)) for f in fields} or None
 
     def check(self, parameters: Mapping[str, Any], *, thoroughly: bool = False) -> None:
         """Refuse a parameter that the recipe does not take. Unless `thoroughly`, leave settings to `configure`."""
+        for name in self.hidden:
+            if name not in parameters:
+                raise ConfigError(f"{name} held a password or token, which {self.path.name} lacks. Give it again.")
         for name in parameters:
             if not name.isidentifier() or name.startswith("_"):
                 advice = f" Did you mean {name.replace('-', '_')!r}?" if name.replace("-", "_").isidentifier() else ""

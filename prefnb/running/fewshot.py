@@ -6,16 +6,20 @@
 __all__ = ['with_suggested_rate', 'seeds_of', 'held_out']
 
 # %% ../../nbs/running/10_fewshot.ipynb #c02
+import hashlib
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from prefnb.data.loading import read_rows, splits_of
+from prefnb.data.questions import held_out_rows
+from prefnb.data.shots import word_rows
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.models.presets import PRESETS, Preset
 from prefnb.running.parameters import as_meant
+from prefnb.running.recipe_data import quietly
 from prefnb.training.choice import ChoiceConfig
 
 _ALL_WEIGHTS = Preset("every weight", 3e-4, 300)
@@ -23,12 +27,30 @@ _ALL_WEIGHTS = Preset("every weight", 3e-4, 300)
 # %% ../../nbs/running/10_fewshot.ipynb #c04
 def with_suggested_rate(args: ChoiceConfig) -> ChoiceConfig:
     """`args` with T-Few's learning rate for its adapter, raised if it has fewer steps than T-Few takes."""
-    preset = PRESETS[args.adapter] if args.adapter else _ALL_WEIGHTS
+    name = "lora" if args.use_peft else args.adapter
+    preset = PRESETS[name] if name else _ALL_WEIGHTS
     rate = preset.learning_rate * math.sqrt(max(1, preset.steps / (args.max_steps or preset.steps)))
     absolute = args.optim == "adafactor" and not preset.relative_rate
     return replace(args, learning_rate=rate, adafactor_scale_parameter=args.adafactor_scale_parameter and not absolute)
 
 # %% ../../nbs/running/10_fewshot.ipynb #c07
+def with_defaults(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's variables, with the defaults that depend on other parameters. A rate of None comes later."""
+    given = {**variables, "learning_rate": variables["learning_rate"] or 0}
+    if as_meant(given.get("use_peft"), bool) is True and given["adapter"] == "ia3":
+        given["adapter"] = None
+    if given["train_data"] is None and given["template"] is None:
+        given["template"] = "support"
+    return given
+
+
+def untuned(args: ChoiceConfig) -> ChoiceConfig:
+    """`args` for the model as it comes. A quantised one needs an adapter, and a new LoRA changes nothing."""
+    lora = {field.name: field.default for field in fields(args) if field.name.startswith("lora_")}
+    quantised = args.load_in_4bit or args.load_in_8bit
+    return replace(args, adapter=None, adapter_file=None, train_regex=None, use_peft=quantised, **lora)
+
+# %% ../../nbs/running/10_fewshot.ipynb #c10
 def seeds_of(seeds: Any, args: ChoiceConfig) -> list[int]:
     """The seeds of a few-shot study: those given, or else the config's one."""
     given = as_meant(seeds, Sequence[int] | None)
@@ -40,15 +62,27 @@ def seeds_of(seeds: Any, args: ChoiceConfig) -> list[int]:
         raise ConfigError("seed has no effect with seeds. Give one of them.")
     return [replace(args, seed=seed).seed for seed in given]
 
-# %% ../../nbs/running/10_fewshot.ipynb #c10
+# %% ../../nbs/running/10_fewshot.ipynb #c13
+def _questions(rows: Sequence[Any], args: ChoiceConfig) -> list[bytes]:
+    """For each row, a digest of what it asks and offers in its first wording."""
+    asked = {}
+    with quietly():
+        for wording in reversed(word_rows(rows, args._templates(), replace(args, on_bad_row="skip"))):
+            example = wording.example
+            asked[example.origin] = " ".join(str([example.prompt, sorted(map(str, example.answers))]).lower().split())
+    return [hashlib.sha256(ascii(asked.get(row.origin, row.origin)).encode()).digest() for row in rows]
+
+# %% ../../nbs/running/10_fewshot.ipynb #c14
 def held_out(source: Any, args: ChoiceConfig, most: int = 200) -> tuple[Any, Any]:
     """What to train on and to evaluate on: the source's own splits, or its rows with up to `most` set aside."""
     if "validation" in splits_of(source):
         return source, source
-    rows = list(read_rows(source, split="train", on_bad_row=args.on_bad_row))
+    rows = list(read_rows(source, split="train", on_bad_row=args.on_bad_row, encoding=args.encoding))
     count = min(most, max(len(rows) // 4, len(rows) - (args.num_shot or len(rows))))
-    if count < 1:
+    aside, questions = set(random.Random(0).sample(range(len(rows)), count)), _questions(rows, args)
+    if {questions[at] for at in aside} & {question for at, question in enumerate(questions) if at not in aside}:
+        aside = {at for at, is_held in enumerate(held_out_rows(questions, count)) if is_held}
+    if not aside:
         raise DataError(f"None of these {len(rows)} rows can be set aside to evaluate on. Give eval_data.")
-    notify(f"There is no evaluation data, so {count} of the {len(rows)} rows are kept out of training for that.")
-    aside = set(random.Random(0).sample(range(len(rows)), count))
+    notify(f"There is no evaluation data, so {len(aside)} of the {len(rows)} rows are kept out of training for that.")
     return [row for at, row in enumerate(rows) if at not in aside], [rows[at] for at in sorted(aside)]

@@ -15,7 +15,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,14 @@ from typing import Any
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from nbformat import NotebookNode
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
 from prefnb.callbacks import progress
-from prefnb.distributed.supervision import Failure, Failures, cause_of_death, on_stop_signals, signal_group
-from prefnb.errors import Interrupted
+from prefnb.distributed.supervision import Failure, Failures, cause_of_death, crash, on_stop_signals, signal_group
+from prefnb.errors import Interrupted, redact, secrets_in
+from prefnb.running.catalogue import OPENING
 
 # %% ../../nbs/running/02_kernel.ipynb #c05
 _BOOT = """
@@ -38,7 +41,13 @@ from prefnb.distributed.supervision import die_with_parent
 die_with_parent(int(sys.argv.pop(1)), os.path.dirname(sys.argv[2]))
 os.environ.setdefault("TQDM_DELAY", "2")
 import tqdm.auto
+from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import launch_new_instance
+class Stream(OutStream):
+    def __init__(self, session, thread, name, **options):
+        super().__init__(session, thread, name, **options, watchfd=name == "stdout")
+    def fileno(self):
+        return 1 if self.name == "stdout" else 2
 launch_new_instance()
 """
 
@@ -50,7 +59,8 @@ class _Manager(AsyncKernelManager):
 
     @property
     def kernel_spec(self) -> KernelSpec:
-        options = ["-f", "{connection_file}", "--InteractiveShell.xmode=Plain"]
+        options = ["-f", "{connection_file}", "--InteractiveShell.xmode=Plain", "--HistoryManager.enabled=False"]
+        options += ["--IPKernelApp.outstream_class=__main__.Stream", "--IPKernelApp.log_level=ERROR"]
         return KernelSpec(argv=[sys.executable, "-c", _BOOT, str(os.getpid()), *options], language="python")
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
@@ -70,6 +80,9 @@ class Execution:
     failure: Failure | None = None  # in the end, the job's first: it may be another rank's
     signals: list[int] = field(default_factory=list)
     stopped: str | None = None  # the last word of a run that was told to stop
+    notebook: NotebookNode | None = None  # as far as it has run
+    secrets: set[str] = field(default_factory=set)
+    _terminal: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _manager: _Manager | None = None
     _abandoned: bool = False
 
@@ -83,8 +96,21 @@ class Execution:
         self._tell(signal.SIGKILL if impatient else signal.SIGTERM)
         self._abandoned |= impatient
 
-    def _fail(self, error: str, traceback: str) -> None:
-        failure = Failure(self.rank, error, traceback)
+    def _show(self, text: str, stream: str) -> None:
+        self._terminal.submit(_write, redact(text, self.secrets), stream)
+
+    def _copy_stderr(self, log: Path, done: threading.Event) -> None:
+        """Show what native code writes, line by line, until the kernel has ended."""
+        with log.open("rb") as file:
+            pending, is_last = b"", False
+            while not is_last:
+                is_last = done.wait(0.2)
+                lines, end, pending = (pending + file.read()).rpartition(b"\n")
+                if end:
+                    self._show((lines + end).decode(errors="replace"), "stderr")
+
+    def _fail(self, failure: Failure) -> None:
+        failure = Failure(**redact(vars(failure), self.secrets))
         if self.failure is None and not (self.signals and failure.is_echo):
             self.failure = failure
             if self.failures:
@@ -118,7 +144,7 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         if self.execution.signals:
             raise Interrupted
         if self.execution.rank == 0 and cell.cell_type == "markdown" and cell.source.startswith("## "):
-            _show(f"\n{cell.source.splitlines()[0]}\n", "stdout")
+            self.execution._show(f"\n{cell.source.splitlines()[0]}\n", "stdout")
         return super().execute_cell(cell, index)
 
     def process_message(self, message: dict[str, Any], cell: Any, index: int) -> Any:
@@ -126,14 +152,14 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         if kind == "error" and "raises-exception" not in cell.metadata.get("tags", []):
             self._note(content)
         elif self.execution.rank == 0:
-            progress.relay(message)
+            self.execution._terminal.submit(progress.relay, message)
             data = content.get("data", {})
             if kind == "stream":
-                _show(content["text"], content["name"])
+                self.execution._show(content["text"], content["name"])
             elif kind in ("display_data", "execute_result") and not content.get("transient", {}).get("display_id"):
                 text = data.get("text/markdown") or data.get("text/plain", "")
                 if text and not re.fullmatch(r"(?s)<.*>", text):  # such as <Figure size 640x480>
-                    _show(f"\n{text}\n", "stdout")
+                    self.execution._show(f"\n{text}\n", "stdout")
         return super().process_message(message, cell, index)
 
     def _note(self, error: Mapping[str, Any]) -> None:
@@ -142,10 +168,10 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
             self.execution.stopped = value
         elif not (name == "SystemExit" and value in ("", "0")):
             frames = [_COLOURS.sub("", frame).rstrip() for frame in error["traceback"]]
-            self.execution._fail(f"{name}: {value}", "\n".join(frames))
+            self.execution._fail(Failure(self.execution.rank, f"{name}: {value}", "\n".join(frames)))
 
 
-def _show(text: str, stream: str) -> None:
+def _write(text: str, stream: str) -> None:
     """Copy a cell's output. A terminal that has closed, or a pipe into `head`, must not end the run."""
     try:
         target = getattr(sys, stream)
@@ -157,8 +183,17 @@ def _show(text: str, stream: str) -> None:
 
 class _Engine(Engine):  # type: ignore[misc]
     @classmethod
-    def execute_managed_notebook(cls, manager: Any, kernel_name: str, execution: Execution, **_: Any) -> None:
-        client = _Client(manager, km=execution._manager, startup_timeout=600, coalesce_streams=True, timeout=None)
+    def execute_managed_notebook(
+        cls, manager: Any, kernel_name: str, execution: Execution, save: Callable[[], None], **_: Any
+    ) -> None:
+        def save_now(**_: Any) -> None:
+            save()
+            manager.last_save_time = manager.now()
+
+        manager.nb.cells = [cell for cell in manager.nb.cells if OPENING not in cell.metadata.get("tags", [])]
+        execution.notebook, manager.save = manager.nb, save_now
+        patience = {"startup_timeout": 600, "iopub_timeout": 600, "raise_on_iopub_timeout": False, "timeout": None}
+        client = _Client(manager, km=execution._manager, coalesce_streams=True, **patience)
         client.execution, client.log = execution, logging.getLogger("papermill")
         client.execute(cleanup_kc=True)
 
@@ -166,36 +201,45 @@ class _Engine(Engine):  # type: ignore[misc]
 papermill_engines.register("prefnb", _Engine)
 
 # %% ../../nbs/running/02_kernel.ipynb #c11
-def execute(notebook: Path, parameters: Mapping[str, Any], report: Path | None, execution: Execution) -> Execution:
-    """Run a notebook, saving it to `report` as it goes. Returns `execution`, which then says how it ended."""
-    source, target = (
-        str(path.absolute()).replace("{", "{{").replace("}", "}}") if path else None for path in (notebook, report)
-    )
+def execute(
+    notebook: Path, parameters: Mapping[str, Any], execution: Execution, save: Callable[[], None] = lambda: None
+) -> Execution:
+    """Run a notebook, calling `save` as `execution.notebook` grows. Returns `execution`, which says how it ended."""
+    source = str(notebook.absolute()).replace("{", "{{").replace("}", "}}")
+    execution.secrets = secrets_in(parameters) | {text for text in secrets_in(dict(os.environ)) if len(text) >= 12}
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     short = None if len(tempfile.gettempdir()) < 70 else "/tmp"  # the path of a socket has about 100 characters at most
     with tempfile.TemporaryDirectory(prefix="prefnb-", dir=short) as scratch, on_stop_signals(execution._on_signal):
         manager = _Manager(transport="ipc", ip=f"{scratch}/socket", connection_file=f"{scratch}/kernel.json")
-        execution._manager, done = manager, threading.Event()
+        execution._manager, done, log = manager, threading.Event(), Path(scratch, "stderr")
+        log.touch()
         threading.Thread(target=execution._follow_the_others, args=[done], daemon=True).start()
+        copying = threading.Thread(target=execution._copy_stderr, args=[log, done], daemon=True)
+        if execution.rank == 0:
+            copying.start()
         try:
             papermill.execute_notebook(
                 source,
-                target,
+                None,
                 dict(parameters),
                 engine_name="prefnb",
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,
                 execution=execution,
+                save=save,
             )
         except (Exception, Interrupted) as error:
-            _explain(error, execution, Path(scratch, "stderr"))
+            _explain(error, execution, log)
         finally:
-            done.set()
             execution._tell(signal.SIGKILL)
             execution._manager = None
-            progress.close_all()
+            done.set()
+        if execution.rank == 0:
+            copying.join()
         execution._find_the_cause()
+    execution._terminal.shutdown()  # which waits for the terminal
+    progress.close_all()
     return execution
 
 
@@ -208,10 +252,8 @@ def _explain(error: BaseException, execution: Execution, log: Path) -> None:
     if isinstance(error, Interrupted) or status == -signal.SIGTERM or execution._abandoned:
         execution.stopped = ""
     elif status is not None and isinstance(error, RuntimeError):
-        death = f"The kernel {cause_of_death(status)}."
-        last_words = log.read_text(errors="replace").splitlines()[-8:]
-        execution._fail(death, "\n".join([*last_words, death]))
+        execution._fail(crash(execution.rank, f"The kernel {cause_of_death(status)}.", log))
     else:
-        execution._fail(f"{type(error).__name__}: {error}", "")
+        execution._fail(Failure(execution.rank, f"{type(error).__name__}: {error}"))
     if execution.failure is None:
         execution.stopped = ""

@@ -12,20 +12,30 @@ import io
 import json
 import re
 import tokenize
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from prefnb.data.yaml_files import Unquoted, parse_yaml, read_yaml
 from prefnb.errors import ConfigError
 from prefnb.settings import _fit
 
 # %% ../../nbs/running/00_parameters.ipynb #c05
 _WORDS = {"None": None, "null": None, "True": True, "true": True, "False": False, "false": False}
+_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _INTEGER = re.compile(r"[+-]?(0|[1-9]\d*(_\d+)*)")
 _FLOAT = re.compile(r"[+-]?((\d+\.\d*|\.\d+)([eE][+-]?\d+)?|\d+[eE][+-]?\d+)")
 _BARE_LIST = re.compile(r"\[\s*[\w./+-]+(\s*,\s*[\w./+-]+)*\s*\]")
+
+
+def _check_keys_and_depth(text: str) -> None:
+    """JSON and Python keep the last of a repeated key. Both are nearly YAML, whose reader refuses one."""
+    try:
+        parse_yaml(text)
+    except ValueError as error:
+        if not str(error).startswith("line "):
+            raise ConfigError(f"A parameter's value cannot be read: {error}.") from None
 
 
 def guess(text: str) -> Any:
@@ -40,46 +50,82 @@ def guess(text: str) -> Any:
         return [guess(item.strip()) for item in text[1:-1].split(",")]
     if text.startswith(("[", "{")):
         for read in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError):
-                return json.loads(json.dumps(read(text)))  # which turns away sets, such as {"a"}
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = json.loads(json.dumps(read(text)))  # which turns away sets, such as {"a"}
+                break
+        else:
+            return text
+        _check_keys_and_depth(text)
+        return value
     return text
 
 # %% ../../nbs/running/00_parameters.ipynb #c08
-def as_meant(value: Any, hint: Any) -> Any:
-    """The first reading of `value` that fits the type `hint`."""
-    readings = [value]
+_ALL_TEXT = ("template", "columns", "answer_choices")
+
+
+def resolved(value: Any, name: str = "") -> Any:
+    """The value of the parameter `name` from YAML, with a type for every scalar that had no quotes."""
+    if isinstance(value, dict):
+        return {key: resolved(item, name) for key, item in value.items()}
+    if isinstance(value, list):
+        return [resolved(item, name) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    stays_text = name in _ALL_TEXT and not (name == "columns" and value in ("null", "None"))
+    return str(value) if stays_text else guess(str(value))
+
+
+def _lenient(text: str) -> Any:
+    """`yes` as a truth value and `007` as a number, for where text will not do."""
+    return int(text) if re.fullmatch(r"[+-]?\d+", text) else _SWITCHES.get(text.lower(), text)
+
+
+def _readings(text: str, name: str) -> Iterator[Any]:
+    text = str(text)
+    if name in _ALL_TEXT and _BARE_LIST.fullmatch(text):
+        yield resolved(parse_yaml(text), name)
+    if (value := guess(text)) is not None:
+        yield value
+    yield text
+    if text.lower() in ("none", "null", "~", ""):
+        yield None
+    yield _lenient(text)
+    if text.startswith(("[", "{")):
+        _check_keys_and_depth(text)
+        with contextlib.suppress(ValueError):
+            yield resolved(parse_yaml(text), name)
+    items = [item.strip() for item in text.strip("[]").split(",")]
+    yield [guess(item) for item in items]
+    yield items
+
+
+def as_meant(value: Any, hint: Any, name: str = "") -> Any:
+    """The first reading of `value` that fits the type `hint` of the setting `name`."""
+    readings: Iterable[Any]
     if isinstance(value, str):
-        readings = [guess(value), value, [guess(item.strip()) for item in value.split(",")]]
-        with contextlib.suppress(yaml.YAMLError):
-            readings.append(None if value == "none" else yaml.load(value, _Loader))
+        readings = [None] if isinstance(value, Unquoted) and value in ("null", "None") else _readings(value, name)
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        readings += [str(value), [value]]
+        readings = [value, str(value), [value]]
+    else:
+        readings = [resolved(value, name)]
     for reading in readings:
         with contextlib.suppress(TypeError):
             _fit(reading, hint)
             return reading
-    return readings[0]
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML in which 1e-5 is a number, and a date is text."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(_FLOAT.pattern + "$"), list("+-.0123456789"))
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+    return guess(str(value)) if isinstance(value, str) else resolved(value, name)
 
 # %% ../../nbs/running/00_parameters.ipynb #c11
 def read_parameters(path: str | Path) -> dict[str, Any]:
-    """The parameters in a YAML or JSON file."""
+    """The parameters in a YAML or JSON file. Scalars without quotes are still `Unquoted` text."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        found = json.loads(text) if Path(path).suffix == ".json" else yaml.load(text, _Loader)
-        json.dumps(found)  # what cannot be recorded with the run cannot be a parameter
-    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read parameters from {path}: {error}") from None
+        found = read_yaml(path)
+    except ConfigError as error:
+        raise ConfigError(f"Cannot read parameters: {error}") from None
     if not isinstance(found, dict | None):
         raise ConfigError(f"{path} should hold one 'name: value' for each parameter.")
-    return {str(name): value for name, value in (found or {}).items()}
+    if found and found.get("train_data", "") is None and Path(path).suffix.lower() != ".json":
+        raise ConfigError(f"train_data is blank in {path}. Name your data, or remove the line to use the shipped set.")
+    return found or {}
 
 # %% ../../nbs/running/00_parameters.ipynb #c14
 @dataclass(frozen=True)
@@ -92,9 +138,18 @@ class Parameter:
 
     def read(self, text: str) -> Any:
         """The value meant by `text` on a command line."""
-        value, types = guess(text), set(re.findall(r"\w+", self.annotation))
-        only_text = "str" in types and types <= {"str", "Path", "None"}
-        return text if only_text and not (value is None and "None" in types) else value
+        text, value = str(text), guess(str(text))
+        types = {word.lower() for word in re.findall(r"\w+", self.annotation)}
+        if "str" in types and "any" not in types:
+            words = {list: {"list", "sequence", "tuple"}, dict: {"dict", "mapping"}, int: {"int", "float"}}
+            allowed = {"none", "optional"} if value is None else words.get(type(value), {type(value).__name__})
+            return value if types & allowed else text
+        default = guess(self.default)
+        if self.default.startswith(("'", '"')) and not types and isinstance(value, int | float):
+            return value if str(value) == text else text
+        if isinstance(value, str) and (isinstance(default, int | float) or types & {"bool", "int", "float"}):
+            return _lenient(text)
+        return value
 
 
 def declared_in(source: str) -> dict[str, Parameter]:

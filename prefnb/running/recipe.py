@@ -30,7 +30,14 @@ def _given(cells: Iterable[str]) -> list[str]:
             names = [*(names if inserted else []), *declared_in(cell)]
     return [name for name in names if not name.startswith(("_", "PAPERMILL_"))]
 
-# %% ../../nbs/running/01_recipe.ipynb #c06
+# %% ../../nbs/running/01_recipe.ipynb #c07
+def _check_inputs(variables: Mapping[str, Any], saved: Path) -> None:
+    for name in ("model", "ref_model", "adapter_file"):
+        source = variables.get(name)
+        if isinstance(source, str | Path) and Path(source).expanduser().resolve().is_relative_to(saved.resolve()):
+            raise ConfigError(f"{name} is {source}, where this run would save its own model. Give another output_dir.")
+
+# %% ../../nbs/running/01_recipe.ipynb #c08
 def configure(config: type[Config], variables: Mapping[str, Any], *, own: Iterable[str] = ()) -> Config:
     """A config made from those of a notebook's `variables` that are named like its settings.
 
@@ -43,14 +50,17 @@ def configure(config: type[Config], variables: Mapping[str, Any], *, own: Iterab
             raise ConfigError(f"This recipe has no parameter {name!r}.{config._advice(name, known)}")
     hints = typing.get_type_hints(config)
     chosen = [name for name in settings if name in variables and not inspect.ismodule(variables[name])]
-    return config(**{name: as_meant(variables[name], hints[name]) for name in chosen})
+    args = config(**{name: as_meant(variables[name], hints[name], name) for name in chosen})
+    if output_dir := getattr(args, "output_dir", None):
+        _check_inputs(variables, Path(output_dir, "model").expanduser())
+    return args
 
-# %% ../../nbs/running/01_recipe.ipynb #c10
+# %% ../../nbs/running/01_recipe.ipynb #c12
 def recipes_folder() -> Path:
     """Where the shipped recipes are installed."""
     return Path(str(importlib.resources.files("prefnb.recipes")))
 
-# %% ../../nbs/running/01_recipe.ipynb #c11
+# %% ../../nbs/running/01_recipe.ipynb #c13
 def shipped(name: str) -> str:
     """The path of a data file that comes with the recipes, such as "dpo-train.jsonl"."""
     folder = recipes_folder() / "data"

@@ -8,18 +8,20 @@ __all__ = ['RecipeData', 'choose_data']
 # %% ../../nbs/running/08_recipe_data.ipynb #c02
 import contextlib
 import dataclasses
-import hashlib
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from prefnb.data.examples import Example
 from prefnb.data.files import Row
 from prefnb.data.loading import Reading, iter_examples
-from prefnb.data.sources import name_of, splits_of
+from prefnb.data.questions import held_out_rows, question_groups
+from prefnb.data.sources import name_of, reusable, splits_of
+from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
 from prefnb.running.recipe import shipped
 from prefnb.training.config import TrainingConfig
@@ -27,21 +29,6 @@ from prefnb.training.config import TrainingConfig
 Config = TypeVar("Config", bound=TrainingConfig)
 
 # %% ../../nbs/running/08_recipe_data.ipynb #c05
-def _key(example: Example) -> bytes:
-    asked = example.answers if example.kind == "text" or not example.prompt else example.prompt
-    return hashlib.blake2b(ascii(asked).encode(), digest_size=8).digest()
-
-
-def _held_out(keys: Sequence[bytes], count: int) -> list[bool]:
-    """Marks as many whole prompts as fit in `count` rows."""
-    held = set()
-    for key, size in sorted(Counter(keys).items()):
-        if size <= count:
-            held.add(key)
-            count -= size
-    return [key in held for key in keys]
-
-# %% ../../nbs/running/08_recipe_data.ipynb #c08
 @dataclass(frozen=True)
 class _Part(Sequence[Row]):
     """The marked rows of a source."""
@@ -62,7 +49,7 @@ class _Part(Sequence[Row]):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """For a look at data that the trainer is about to read and remark on."""
     logger = logging.getLogger("prefnb")
     was, logger.disabled = logger.disabled, True
@@ -74,7 +61,9 @@ def _quietly() -> Iterator[None]:
 
 def _reading(source: Any, args: TrainingConfig, split: str | None) -> Reading:
     template = getattr(args, "prompt_template", None)
-    return iter_examples(source, args.columns, on_bad_row=args.on_bad_row, split=split, prompt_template=template)
+    return iter_examples(
+        source, args.columns, on_bad_row=args.on_bad_row, split=split, prompt_template=template, encoding=args.encoding
+    )
 
 
 def _is_trial(args: TrainingConfig) -> bool:
@@ -89,13 +78,13 @@ def _split(source: Any, args: TrainingConfig, hold_out: int | None) -> tuple[Any
         return source, source
     if hold_out == 0:
         return source, None
-    with _quietly():
+    with quietly():
         reading = _reading(source, args, "train")
-        keys = [_key(example) for example in reading]
+        keys = question_groups(reading)
     if hold_out is not None and hold_out >= len(keys):
         raise ConfigError(f"hold_out={hold_out} leaves nothing to train on: {name} has {len(keys):,} rows.")
     usual = 0 if len(keys) < 500 else 16 if _is_trial(args) else min(100, len(keys) // 10)
-    held = _held_out(keys, hold_out or usual)
+    held = held_out_rows(keys, hold_out or usual)
     if not any(held):
         why = "too few prompts to hold out whole" if hold_out or usual else "too few to spare"
         notify(f"Nothing is evaluated: {name} has {len(keys):,} rows, {why}. Give eval_data, or set hold_out.")
@@ -109,7 +98,27 @@ def _split(source: Any, args: TrainingConfig, hold_out: int | None) -> tuple[Any
     train, evaluation = (_Part(title, lambda: _reading(source, args, "train"), marks) for title, marks in parts)
     return train, evaluation
 
-# %% ../../nbs/running/08_recipe_data.ipynb #c10
+# %% ../../nbs/running/08_recipe_data.ipynb #c07
+def _is_sharded(args: TrainingConfig) -> bool:
+    return zero_stage(args) == 3 or args.tensor_parallel_size * args.pipeline_parallel_size > 1
+
+
+def _prompts(train: Any, evaluation: Any, args: TrainingConfig, count: int) -> list[Example]:
+    """The first `count` different prompts, of the held-out rows if there are any."""
+    if isinstance(evaluation, Mapping) and "validation" not in splits_of(evaluation):  # named sets
+        evaluation = next(iter(evaluation.values()))
+    shown = _reading(train, args, "train") if evaluation is None else _reading(evaluation, args, "validation")
+    distinct = {repr(example.prompt): example for example in islice(shown, 20 * count) if example.prompt}
+    return list(distinct.values())[:count]
+
+
+def check_given(**sources: Any) -> None:
+    """Refuse a blank source, as an unset shell variable gives."""
+    for name, source in sources.items():
+        if isinstance(source, str | list | dict) and not (source.strip() if isinstance(source, str) else source):
+            raise ConfigError(f"{name} is blank. Name your data, or leave the parameter out.")
+
+# %% ../../nbs/running/08_recipe_data.ipynb #c08
 @dataclass(frozen=True)
 class RecipeData:
     """What a recipe trains on, evaluates on, and shows."""
@@ -124,6 +133,12 @@ class RecipeData:
         settled = self.eval is None or args.eval_steps or _is_trial(args)
         return args if settled else dataclasses.replace(args, eval_steps=0.25)
 
+    def predictions(self, trainer: Any) -> dict[str, pd.DataFrame]:
+        """What `trainer` predicts for each evaluation set, by name."""
+        if isinstance(trainer.eval_data, dict):
+            return {name: trainer.predict(rows) for name, rows in trainer.eval_data.items()}
+        return {} if self.eval is None else {"held out": trainer.predict()}
+
 
 def choose_data(
     train_data: Any,
@@ -132,21 +147,25 @@ def choose_data(
     *,
     default: str,
     hold_out: int | None = None,
-    samples: int = 4,
+    samples: int | None = 4,
 ) -> RecipeData:
     """Settle a recipe's data. With no `train_data`, it is the set that is shipped for the recipe named `default`."""
+    check_given(train_data=train_data, eval_data=eval_data)
+    if samples is None:
+        samples = 0 if _is_sharded(args) else 4
     for name, value in (("hold_out", 0 if hold_out is None else hold_out), ("samples", samples)):
         if type(value) is not int or value < 0:
             raise ConfigError(f"{name} is a number of rows, from 0. It cannot be {value!r}.")
     if hold_out and eval_data is not None:
         raise ConfigError("hold_out has no effect when eval_data is given.")
+    train_data, eval_data = reusable(train_data), reusable(eval_data)
+    if type(eval_data) is dict:
+        eval_data = {name: reusable(source) for name, source in eval_data.items()}
     if train_data is None:
         train_data = shipped(f"{default}-train.jsonl")
         eval_data = shipped(f"{default}-eval.jsonl") if eval_data is None and not hold_out else eval_data
     if eval_data is None:
         train_data, eval_data = _split(train_data, args, hold_out)
-    with _quietly():
+    with quietly():
         preview = list(islice(_reading(train_data, args, "train"), 2))
-        shown = _reading(train_data, args, "train") if eval_data is None else _reading(eval_data, args, "validation")
-        distinct = {_key(example): example for example in islice(shown, 20 * samples) if example.prompt}
-    return RecipeData(train_data, eval_data, preview, list(distinct.values())[:samples])
+        return RecipeData(train_data, eval_data, preview, _prompts(train_data, eval_data, args, samples))

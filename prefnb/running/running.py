@@ -8,24 +8,24 @@ __all__ = []
 # %% ../../nbs/running/05_running.ipynb #c02
 import ast
 import contextlib
-import json
 import os
 import re
-import shutil
 import signal
-from collections.abc import Iterator, Mapping
-from importlib.metadata import files
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from prefnb.running.reports import html_of, notebook_text, noted
+from prefnb.running.requests import is_finished, request
 
+from prefnb import disk
 from prefnb.callbacks import progress
 from prefnb.distributed.supervision import Failure, Failures, die_with_parent
 from prefnb.errors import ConfigError
 from prefnb.running.catalogue import Recipe
 from prefnb.running.kernel import Execution, execute
-from prefnb.running.runs import read_record, write_record
+from prefnb.running.runs import digest_of, read_record, record_text
 
 # %% ../../nbs/running/05_running.ipynb #c05
 def output_folder(recipe: Recipe, parameters: Mapping[str, Any]) -> Path:
@@ -39,69 +39,85 @@ def output_folder(recipe: Recipe, parameters: Mapping[str, Any]) -> Path:
     return Path("runs", recipe.path.stem) if folder is None else Path(str(folder)).expanduser()
 
 
-@contextlib.contextmanager
-def holding(folder: Path, name: str = ".run.lock") -> Iterator[None]:
+def holding(folder: Path, name: str = ".run.lock") -> AbstractContextManager[None]:
     """Make the folder, and keep other runs out of it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / name).acquire(timeout=0)
-    except Timeout:
-        raise ConfigError(f"Another run is using {folder}. Wait for it, or give another output_dir.") from None
-    with held:
-        yield
+    return disk.locked(folder / name, f"Another run is using {folder}. Wait for it, or give another output_dir.")
+
+
+def check_record(folder: Path, name: str) -> None:
+    """Refuse a folder in which a file of the user's, such as their parameters, has the name of a record."""
+    if (folder / name).exists() and not {"format", "recipe"} <= read_record(folder, name).keys():
+        raise ConfigError(f"{folder / name} was not written by prefnb, and is in its way. Give another output_dir.")
 
 # %% ../../nbs/running/05_running.ipynb #c08
-def request(recipe: Recipe, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """What identifies a run, as JSON."""
-    given = {name: value for name, value in parameters.items() if name != "output_dir"}
-    files = {}
-    for name, value in given.items():
-        if isinstance(value, str) and not name.endswith("_dir") and os.path.exists(value):
-            inside = [Path(value)] if os.path.isfile(value) else sorted(Path(value).iterdir())
-            files[name] = [
-                [file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in inside if file.is_file()
-            ]
-    asked = {"recipe": recipe.path.stem, "code": recipe.digest, "parameters": given, "files": files}
-    return dict(json.loads(json.dumps(asked)))
+def _training_state(folder: Path) -> dict[str, object]:
+    """What differs once a trainer has worked in `folder`."""
+    state: dict[str, object] = {}
+    with contextlib.suppress(FileNotFoundError):  # a trainer is moving them at this moment
+        state |= {path.name: path.stat().st_mtime_ns for path in folder.glob("checkpoint-*")}
+        state["log"] = disk.stamp(folder / "logging.jsonl")[:2]
+    return state
 
 
-def is_finished(folder: Path, asked: Mapping[str, Any]) -> bool:
-    """Whether this very request has run to its end in `folder`."""
-    record = read_record(folder)
-    same = all(record.get(key) == value for key, value in asked.items())
-    return same and record.get("status") == "finished" and (folder / f"{asked['recipe']}.ipynb").exists()
+class RunFiles:
+    """The draft, the report and the record of one run, which the main rank writes."""
+
+    def __init__(self, folder: Path, asked: Mapping[str, Any], execution: Execution) -> None:
+        self.folder, self.asked, self.execution, self.name = folder, asked, execution, asked["recipe"]
+        self.drafts = disk.Outputs(folder, "draft", digest_of(asked))
+        self.reports = disk.Outputs(folder, "report", digest_of(asked))
+        self.earlier, self.state = read_record(folder), _training_state(folder)
+        self.is_repeat = is_finished(folder, asked) and (folder / f"{self.name}.html").exists()
+        self.has_result = self.earlier.get("status") == "finished"
+
+    def save_draft(self, status: str = "unfinished") -> None:
+        if self.has_result and _training_state(self.folder) != self.state:
+            self._set_result_aside()
+        failure = self.execution.failure
+        with self.drafts.writing() as new:
+            if self.execution.notebook is not None:
+                text = notebook_text(self.execution, self.asked)
+                (new / f"{self.name}.unfinished.ipynb").write_bytes(text.encode(errors="replace"))
+            if failure and failure.log:
+                (new / "crash.log").write_text(failure.log, encoding="utf-8")
+            if not self.has_result:
+                error = failure.error if failure else None
+                (new / "run.json").write_text(record_text({**self.asked, "status": status, "error": error}))
+
+    def _set_result_aside(self) -> None:
+        names = ["run.json", *(f"{self.earlier['recipe']}.{suffix}" for suffix in ("ipynb", "html"))]
+        disk.set_aside([self.folder / name for name in names if (self.folder / name).exists()], self.folder)
+        self.has_result = False
+
+    def finish(self) -> None:
+        """Publish the report. If the run had finished before, the first one stays: it shows the training."""
+        report = self.folder / f"{self.name}.ipynb"
+        if self.is_repeat and any(self.folder.glob("checkpoint-*")) and _training_state(self.folder) == self.state:
+            self._drop_draft()
+            progress.write(f"prefnb: This run had finished before, so nothing was trained. Its report is {report}")
+            return
+        text = notebook_text(self.execution, self.asked)
+        record = {**self.asked, "status": "finished", "error": None, "results": noted(self.execution, "results")}
+        with self.reports.writing() as new:
+            (new / report.name).write_bytes(text.encode(errors="replace"))
+            (new / f"{self.name}.html").write_bytes(html_of(text, self.name).encode(errors="replace"))
+            (new / "run.json").write_text(record_text(record))
+            self._drop_draft()
+        Failures(self.folder / ".ranks").clear()
+        progress.write(f"prefnb: Finished. The report is {report}, and {report.with_suffix('.html')}")
+
+    def _drop_draft(self) -> None:
+        for name in self.drafts.own():
+            (self.folder / name).unlink()
+        self.drafts.record.unlink(missing_ok=True)
 
 # %% ../../nbs/running/05_running.ipynb #c10
-def _publish(draft: Path, report: Path) -> None:
-    from nbconvert import HTMLExporter
-
-    # nbconvert looks for its templates under sys.prefix, which misses them if this environment borrows its packages.
-    pages = (file for file in files("nbconvert") or [] if file.match("templates/lab/index.html.j2"))
-    templates = [str(Path(page.locate()).resolve().parents[1]) for page in pages]
-    exporter = HTMLExporter(
-        extra_template_basedirs=templates,
-        extra_template_paths=templates,
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
-    )
-    html, _ = exporter.from_filename(str(draft), resources={"metadata": {"name": report.stem}})
-    html = re.sub(
-        r"(?s)<script\b[^>]*>.*?</script>", lambda script: "" if "https://cdn" in script[0] else script[0], html
-    )
-    page = draft.with_suffix(".html")
-    page.write_text(html.replace(f"<title>{draft.stem}<", f"<title>{report.stem}<", 1), encoding="utf-8")
-    page.replace(report.with_suffix(".html"))
-    draft.replace(report)
-
-
-def _checkpoints(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_mtime_ns for path in folder.glob("checkpoint-*")}
-
-# %% ../../nbs/running/05_running.ipynb #c12
 def in_brief(failure: Failure) -> str:
     """A failure in a few lines."""
-    if failure.error.startswith(("ConfigError:", "DataError:")) or not failure.traceback:
+    if failure.error.startswith(("ConfigError:", "DataError:", "DiskFull:")) or not failure.traceback:
         return failure.error
+    if failure.log:
+        return failure.traceback
     parts = re.split(
         r"(?m)^(?=  (?:File|Cell) )", failure.traceback.rpartition("Traceback (most recent call last):")[2]
     )
@@ -110,38 +126,24 @@ def in_brief(failure: Failure) -> str:
     shown = "".join([*cell, *(["  ...\n"] if len(frames) > 3 + len(cell) else []), *frames[-3:]])
     return ("Traceback (most recent call last):\n" if len(parts) > 1 else "") + re.sub(r"\n\n+", "\n", shown).rstrip()
 
-# %% ../../nbs/running/05_running.ipynb #c15
+# %% ../../nbs/running/05_running.ipynb #c13
 def _run_main(recipe: Recipe, parameters: Mapping[str, Any], folder: Path, execution: Execution) -> None:
     report = folder / f"{recipe.path.stem}.ipynb"
-    draft = report.with_suffix(".unfinished.ipynb")
     if report.exists() and report.samefile(recipe.path):
         raise ConfigError(f"The report would overwrite the recipe {recipe.path}. Give another output_dir.")
+    if recipe.path.stem == "sweep" and (folder / "logging.jsonl").exists():
+        raise ConfigError(f"{folder} holds a single run. The comparison takes the folder that holds the runs.")
+    check_record(folder, "run.json")
     with holding(folder):
-        asked, checkpoints = request(recipe, parameters), _checkpoints(folder)
-        if recipe.path.stem == "sweep" and (folder / "logging.jsonl").exists():
-            raise ConfigError(f"{folder} holds a single run. The comparison takes the folder that holds the runs.")
-        repeat, has_result = is_finished(folder, asked), read_record(folder).get("status") == "finished"
-
-        def record(status: str, error: str | None = None) -> None:
-            if status == "finished" or not has_result or _checkpoints(folder) != checkpoints:
-                write_record(folder, "run.json", {**asked, "status": status, "error": error})
-
-        record("unfinished")
-        execute(recipe.path, parameters, draft, execution)
-        failure = execution.failure
-        if failure or execution.stopped is not None:
+        files = RunFiles(folder, request(recipe, parameters), execution)
+        execute(recipe.path, parameters, execution, files.save_draft)
+        if execution.failure or execution.stopped is not None:
             with contextlib.suppress(OSError):  # a full disk may be the very cause, and must still be told
-                record("failed" if failure else "stopped", failure.error if failure else None)
-        elif repeat and checkpoints and _checkpoints(folder) == checkpoints and report.with_suffix(".html").exists():
-            draft.unlink()
-            progress.write(f"prefnb: This run had finished before, so nothing was trained. Its report is {report}")
+                files.save_draft("failed" if execution.failure else "stopped")
         else:
-            _publish(draft, report)
-            record("finished")
-            shutil.rmtree(folder / ".ranks", ignore_errors=True)
-            progress.write(f"prefnb: Finished. The report is {report}, and {report.with_suffix('.html')}")
+            files.finish()
 
-# %% ../../nbs/running/05_running.ipynb #c17
+# %% ../../nbs/running/05_running.ipynb #c15
 def run(recipe: Recipe, parameters: Mapping[str, Any]) -> int:
     """Run a recipe, alone or as the rank that the environment describes. Returns the exit status."""
     env = os.environ
@@ -156,14 +158,15 @@ def run(recipe: Recipe, parameters: Mapping[str, Any]) -> int:
     if rank == 0:
         _run_main(recipe, parameters, folder, execution)
     else:
-        execute(recipe.path, parameters, None, execution)
+        execute(recipe.path, parameters, execution)
 
     if failure := execution.failure:
         here = 0 <= failure.rank - (rank - local) < int(env.get("LOCAL_WORLD_SIZE", 1))
         if failure.rank == rank or (local == 0 and not here):
             who = f"Rank {failure.rank} of {ranks}" if ranks > 1 else recipe.path.name
             draft = folder / f"{recipe.path.stem}.unfinished.ipynb"
-            progress.write(f"prefnb: {who} failed. The notebook so far is {draft}\n{in_brief(failure)}")
+            log = f", and its stderr {folder / 'crash.log'}" if failure.log else ""
+            progress.write(f"prefnb: {who} failed. The notebook so far is {draft}{log}\n{in_brief(failure)}")
         return 1
     if execution.stopped is None:
         return 0

@@ -6,13 +6,16 @@
 __all__ = ['load_runs', 'summary']
 
 # %% ../../nbs/running/04_runs.ipynb #c02
+import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
-from prefnb.errors import DataError
+from prefnb.errors import DataError, redact
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,21 +45,33 @@ def read_record(folder: Path, name: str = "run.json") -> dict[str, Any]:
     return record
 
 
-def write_record(folder: Path, name: str, record: Mapping[str, Any]) -> None:
-    """Write such a note. The file is at every moment either the old one or the new one."""
-    draft = folder / f".{name}.partial"
-    draft.write_text(json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
-    draft.replace(folder / name)
+def record_text(record: Mapping[str, Any]) -> str:
+    """The content of such a file."""
+    return json.dumps({"format": FORMAT, **redact(record)}, indent=1) + "\n"
+
+
+def digest_of(record: Mapping[str, Any]) -> str:
+    """A short name for the content of a record."""
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
 
 # %% ../../nbs/running/04_runs.ipynb #c07
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A run's state, settings and numbers."""
     record = read_record(folder)
-    settings = {**record.get("parameters", {}), **_object_in(_bytes_of(folder / "config.json"))}
+    resolved = _bytes_of(folder / "settings.json") or _bytes_of(folder / "config.json")
+    settings = {**record.get("parameters", {}), **_object_in(resolved)}
+    report = folder / f"{record.get('recipe')}{'.html' if record.get('status') == 'finished' else '.unfinished.ipynb'}"
+    state = {"status": record.get("status"), "error": record.get("error")}
+    state["report"] = str(report) if report.is_file() else None
+    if read_record(folder.parent, "sweep.json").get("stale", {}).get(folder.name) == digest_of(record):
+        why = "Its parameters, data, model or recipe have changed since it ran."
+        return state | {"status": "stale", "error": why}, settings, {}
     numbers: dict[str, Any] = {}
     for line in _bytes_of(folder / "logging.jsonl").splitlines():
         numbers |= {name: value for name, value in _object_in(line).items() if not isinstance(value, str | list | dict)}
-    return {"status": record.get("status"), "error": record.get("error")}, settings, numbers
+    for name, interval in record.get("results", {}).items():
+        numbers |= dict(zip([name, f"{name}_low", f"{name}_high"], interval, strict=True))
+    return state, settings, numbers
 
 
 def _folders(root: Path) -> list[Path]:
@@ -64,7 +79,7 @@ def _folders(root: Path) -> list[Path]:
     is_run = read_record(root).get("recipe", "") != "sweep" and (root / "run.json").is_file()  # or only a comparison
     if is_run or (root / "logging.jsonl").is_file():
         return [root]
-    inside = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
+    inside = sorted(path for path in root.iterdir() if path.is_dir() and not re.match(r"\.|previous-\d+$", path.name))
     order = read_record(root, "sweep.json").get("runs", [])
     inside.sort(key=lambda path: order.index(path.name) if path.name in order else len(order))
     return [run for path in inside if not path.is_symlink() or read_record(path) for run in _folders(path)]
@@ -93,7 +108,8 @@ def load_runs(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     table = pd.DataFrame(rows)
     table["error"] = [state["error"] for state, _, _ in runs.values()]
     table["folder"] = [str(path) for path in runs]
-    table.attrs["varied"] = varied
+    table["report"] = [state["report"] for state, _, _ in runs.values()]
+    table.attrs |= {"varied": varied, "root": str(root)}
     return table
 
 # %% ../../nbs/running/04_runs.ipynb #c12
@@ -101,19 +117,34 @@ def summary(runs: "pd.DataFrame") -> "View":
     """The settings and the chief numbers of what `load_runs` gave, as a table for a notebook or a terminal."""
     import pandas as pd
 
-    from prefnb.views.history import telling_metrics
-    from prefnb.views.html import View, card, number, table
+    from prefnb.views.history import held_out_names, telling_metrics
+    from prefnb.views.html import View, card, number, table, tag
 
+    records: list[Any] = runs.to_dict("records")
     varied = [name for name in runs.attrs.get("varied", []) if name in runs]
     told_apart = bool(varied) and not runs[varied].astype(str).duplicated().any() and runs.run.str.contains("=").all()
-    chief = telling_metrics(runs.to_dict("records"))  # type: ignore[arg-type]
-    numbers = [f"eval_{name}" if f"eval_{name}" in runs else name for name in chief]
-    head = [*([] if told_apart else ["run"]), *varied, "status", *(["step"] if "step" in runs else []), *numbers]
+    results = [name for name in runs if f"{name}_low" in runs and f"{name}_high" in runs]
+    numbers = [logged for name in telling_metrics(records) for logged in held_out_names(records, name) or [name]]
+    head = [*([] if told_apart else ["run"]), *varied, "status", *(["step"] if "step" in runs else [])]
+    head += [*results, *numbers]
 
-    def shown(name: str, value: Any) -> str:
+    def shown(name: str, row: Mapping[str, Any]) -> str:
+        value = row[name]
         if name in varied:
             return "None" if value != value else f"{value:g}" if isinstance(value, float) else str(value)
-        return "" if pd.isna(value) else number(int(value) if name == "step" else value)
+        if pd.isna(value):
+            return ""
+        if name in results:
+            form = ".1%" if name.endswith("accuracy") else ".3f"
+            return f"{value:{form}} ({row[f'{name}_low']:{form}} to {row[f'{name}_high']:{form}})"
+        return number(int(value) if name == "step" else value)
 
-    rows = [[shown(name, row[name]) for name in head] for row in runs.to_dict("records")]
-    return View(card("", table(head, rows)), pd.DataFrame(rows, columns=head).to_string(index=False))
+    def linked(name: str, row: Mapping[str, Any]) -> str:
+        if name not in ("run", "status") or not isinstance(row.get("report"), str):
+            return shown(name, row)
+        return tag("a", row[name], href=quote(os.path.relpath(row["report"], runs.attrs.get("root", "."))))
+
+    titles = [f"{name.replace('_', ' ')} (95% interval)" if name in results else name for name in head]
+    page = table(titles, [[linked(name, row) for name in head] for row in records])
+    text = pd.DataFrame([[shown(name, row) for name in head] for row in records], columns=titles)
+    return View(card("", page), text.to_string(index=False))

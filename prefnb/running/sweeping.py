@@ -16,14 +16,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from prefnb.running.requests import is_finished, request
+
+from prefnb import disk
 from prefnb.callbacks import progress
 from prefnb.distributed.supervision import on_stop_signals
-from prefnb.errors import ConfigError
+from prefnb.errors import ConfigError, redact
 from prefnb.running.catalogue import Recipe
-from prefnb.running.running import holding, is_finished, output_folder, request, run
-from prefnb.running.runs import read_record, write_record
+from prefnb.running.running import check_record, holding, output_folder, run
+from prefnb.running.runs import digest_of, read_record, record_text
 
 # %% ../../nbs/running/06_sweeping.ipynb #c05
 def split_values(text: str) -> list[str]:
@@ -40,16 +44,16 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 # %% ../../nbs/running/06_sweeping.ipynb #c08
-def _label(value: Any) -> str:
+def _label(name: str, value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value) if isinstance(value, list | dict) else str(value)
-    tidy = re.sub(r"[^A-Za-z0-9_.+-]+", "-", text).strip("-")[-32:]
+    tidy = re.sub(r"[^A-Za-z0-9_.+-]+", "-", redact({name: text})[name]).strip("-")[-32:]
     return text if tidy == text else f"{tidy}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
 def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
     """Every combination of the grid's values, by the name of its folder."""
     combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    return {",".join(f"{name}={_label(point[name])}" for name in sorted(point)): point for point in combinations}
+    return {",".join(f"{name}={_label(name, point[name])}" for name in sorted(point)): point for point in combinations}
 
 # %% ../../nbs/running/06_sweeping.ipynb #c11
 def _run_point(recipe: Recipe, parameters: Mapping[str, Any], launcher: Sequence[str]) -> int:
@@ -66,6 +70,26 @@ def _run_point(recipe: Recipe, parameters: Mapping[str, Any], launcher: Sequence
             return child.wait()
 
 # %% ../../nbs/running/06_sweeping.ipynb #c13
+def _stale(recipe: Recipe, root: Path, todo: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """The digest of the record of each stale run, by the name of its folder."""
+    stale = {}
+    for folder in root.glob("*=*"):
+        record = read_record(folder)
+        parameters = todo.get(folder.name, {**record.get("parameters", {}), "output_dir": str(folder)})
+        if record.get("status") == "finished" and not is_finished(folder, request(recipe, parameters)):
+            stale[folder.name] = digest_of(record)
+    return stale
+
+
+def _write_record(
+    recipe: Recipe, root: Path, grid: Mapping[str, Sequence[Any]], todo: Mapping[str, Mapping[str, Any]]
+) -> None:
+    shown = {name: [redact({name: value})[name] for value in values] for name, values in grid.items()}
+    record = {"recipe": recipe.path.stem, "grid": shown, "runs": list(todo), "stale": _stale(recipe, root, todo)}
+    with disk.Outputs(root, "sweep", "sweep").writing() as new:
+        (new / "sweep.json").write_text(record_text(record))
+
+# %% ../../nbs/running/06_sweeping.ipynb #c15
 def sweep(
     recipe: Recipe, grid: Mapping[str, Sequence[Any]], fixed: Mapping[str, Any], launcher: Sequence[str] = ()
 ) -> int:
@@ -75,14 +99,16 @@ def sweep(
     if both := [name for name in grid if name in fixed]:
         raise ConfigError(f"{both[0]} is in the grid, and is also given a fixed value.")
     recipe.check({**fixed, **grid}, thoroughly=True)
-    root, todo, failed = output_folder(recipe, fixed), points(grid), []
+    root, failed = output_folder(recipe, fixed), []
     root = root if "output_dir" in fixed else root.with_name(f"{root.name}-sweep")
     if read_record(root).get("recipe", "sweep") != "sweep":
         raise ConfigError(f"{root} holds a single run. Give the sweep another output_dir.")
+    check_record(root, "sweep.json")
+    check_record(root, "run.json")
+    todo = {name: {**fixed, **point, "output_dir": str(root / name)} for name, point in points(grid).items()}
     with holding(root, ".sweep.lock"):
-        write_record(root, "sweep.json", {"recipe": recipe.path.stem, "grid": grid, "runs": list(todo)})
-        for number, (name, point) in enumerate(todo.items(), 1):
-            parameters = {**fixed, **point, "output_dir": str(root / name)}
+        _write_record(recipe, root, grid, todo)
+        for number, (name, parameters) in enumerate(todo.items(), 1):
             done = is_finished(root / name, request(recipe, parameters))
             progress.write(f"prefnb: Run {number} of {len(todo)}: {name}{' has finished before' if done else ''}")
             try:
@@ -93,6 +119,7 @@ def sweep(
             if status > 128 and status - 128 in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 return status
             failed += [name] if status else []
+        _write_record(recipe, root, grid, todo)
         status = run(Recipe.find("sweep"), {"output_dir": str(root)})
     if failed:
         progress.write(f"prefnb: {len(failed)} of {len(todo)} runs failed: {'; '.join(failed)}")

@@ -46,7 +46,8 @@ def interval(right: Any, groups: Any = None) -> Interval:
     return Interval(p, min(max(low, 0.0), p), max(min(high, 1.0), p), len(right))
 
 # %% ../../nbs/views/09_accuracy.ipynb #c09
-def _intervals(sources: Any, chance: float | None) -> tuple[dict[str, Interval], float | None]:
+def intervals(sources: Any, chance: float | None = None) -> tuple[dict[str, Interval], float | None]:
+    """The interval of each source, and the accuracy of chance if it is known."""
     found, of_pairs = {}, 0
     for name, source in (sources if isinstance(sources, Mapping) else {"accuracy": sources}).items():
         rows = predictions_of(source)
@@ -79,7 +80,7 @@ def _range(found: Interval, chance: float | None) -> Html:
 # %% ../../nbs/views/09_accuracy.ipynb #c10
 def show_accuracy(sources: Any, chance: float | None = None) -> View:
     """Accuracy with its 95% interval: of a trainer, its predictions or a list of booleans, or of several by name."""
-    found, chance = _intervals(sources, chance)
+    found, chance = intervals(sources, chance)
     words = {name: (f"{one.accuracy:.1%}", f"{one.low:.1%} to {one.high:.1%}") for name, one in found.items()}
     rows = [(name, *words[name], one.size, _range(one, chance)) for name, one in found.items()]
     scale = faint("0 to 100%" + ("" if chance is None else f"; chance is {chance:.0%}"))
@@ -91,7 +92,7 @@ def show_accuracy(sources: Any, chance: float | None = None) -> View:
 # %% ../../nbs/views/09_accuracy.ipynb #c13
 def plot_accuracy(sources: Any, ax: "Axes | None" = None, *, chance: float | None = None) -> "Axes":
     """The same as `show_accuracy`, as dots with error bars."""
-    found, chance = _intervals(sources, chance)
+    found, chance = intervals(sources, chance)
     ax = ax or new_axes(size=(6, 0.9 + 0.32 * len(found)))[0]
     accuracy, low, high, _ = np.array(list(found.values())).T
     places = np.arange(len(found))

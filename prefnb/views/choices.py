@@ -7,6 +7,7 @@ __all__ = ['show_wordings', 'accuracy_table', 'plot_accuracies', 'confusion_matr
 
 # %% ../../nbs/views/11_choices.ipynb #c02
 import csv
+import io
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from prefnb import disk
 from prefnb.errors import DataError
 from prefnb.views.axes import COLOURS, INK, label, literal, new_axes, set_title
 from prefnb.views.html import View, card, printable, prose
@@ -140,8 +142,13 @@ def _cell(value: Any) -> Any:
 
 # %% ../../nbs/views/11_choices.ipynb #c20
 def write_csv(predictions: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write a table so that a spreadsheet opens its text as text."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        rows: list[Any] = [predictions.columns, *predictions.itertuples(index=False)]
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(value) for value in row] for row in rows)
+    """Write a table so that a spreadsheet opens its text as text. A different file in the way moves to `previous-N`."""
+    rows: list[Any] = [predictions.columns, *predictions.itertuples(index=False)]
+    text, target = io.StringIO(), Path(path).expanduser()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(value) for value in row] for row in rows)
+    content = text.getvalue().encode("utf-8-sig", "backslashreplace")
+    if target.exists() and not target.is_file():  # a pipe must not be replaced, and a folder refuses
+        target.write_bytes(content)
+    elif not target.exists() or target.read_bytes() != content:
+        disk.set_aside([target] if target.exists() else [], target.parent)
+        disk.write_file(target, content)

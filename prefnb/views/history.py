@@ -11,6 +11,7 @@ import json
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,24 @@ def _curve(rows: Rows, name: str) -> dict[int, float]:
 def _names(rows: Rows) -> set[str]:
     return {name for row in rows for name, value in row.items() if _is_number(value)}
 
+
+def _set_prefixes(known: set[str]) -> list[str]:
+    """`eval_`, or `eval_NAME_` for each named evaluation set. A set is known by its loss."""
+    named = {name.removesuffix("loss") for name in known if re.fullmatch(r"eval_.+_loss", name)}
+    return ["eval_", *sorted(prefix for prefix in named if _is_a_set(prefix, known))]
+
+
+def _is_a_set(prefix: str, known: set[str]) -> bool:
+    """Whether `prefix` opens the names of a set's metrics. `eval_sft_loss` alone is a metric, not a set."""
+    own = {name for name in known if name.startswith(prefix)}
+    return len(own) > 1 and f"{prefix.removeprefix('eval_')}loss" not in known
+
+
+def held_out_names(rows: Rows, name: str) -> list[str]:
+    """The names under which a metric was logged for held-out data: one for each evaluation set."""
+    known = _names(rows)
+    return [prefix + name for prefix in _set_prefixes(known) if prefix + name in known]
+
 # %% ../../nbs/views/02_history.ipynb #c09
 def _draw_curve(ax: "Axes", rows: Rows, name: str, label: str, colour: str | None = None) -> None:
     import numpy as np
@@ -73,34 +92,44 @@ def _finish(ax: "Axes", title: str) -> "Axes":
     return ax
 
 
-def _require(name: str, known: set[str]) -> None:
-    if name not in known and f"eval_{name}" not in known:
+def _require(name: str, rows: Rows) -> None:
+    known = _names(rows)
+    if name not in known and not held_out_names(rows, name):
         advice = did_you_mean(name, known) if known else " Nothing has been logged yet."
         raise DataError(f"The history has no metric {name!r}.{advice}")
 
 # %% ../../nbs/views/02_history.ipynb #c10
 def plot_metric(history: Any, names: str | Sequence[str] = "loss", ax: "Axes | None" = None) -> "Axes":
-    """Metrics against the step, on one pair of axes. Each brings its held-out twin, `eval_` + name, if there is one."""
+    """Metrics against the step, on one pair of axes. Each brings its held-out values, of every evaluation set."""
     rows = rows_of(history)
     names, known = [names] if isinstance(names, str) else list(names), _names(rows)
     for name in names:
-        _require(name, known)
+        _require(name, rows)
     ax = ax or new_axes(size=(5, 3))[0]
     for name in names:
-        for logged in filter(known.__contains__, (name, f"eval_{name}")):
-            part = "held out" if logged.startswith("eval_") else "train"
+        for logged in filter(known.__contains__, (name, *held_out_names(rows, name))):
+            of_set = logged.removesuffix(name).removeprefix("eval_").removesuffix("_")
+            part = f"held out: {of_set}" if of_set else "held out" if logged.startswith("eval_") else "train"
             _draw_curve(ax, rows, logged, part if len(names) == 1 else logged)
     add_legend(ax)
     return _finish(ax, ", ".join(names))
 
 # %% ../../nbs/views/02_history.ipynb #c13
 _TELLING = ["loss", "rewards/margins", "rewards/accuracies", "accuracy", "mean_token_accuracy", "rewards/chosen"]
+_BUILT_IN = re.compile(
+    r"(.*_)?loss|(rewards|logps|logits|accuracy)/.*|accuracy(_median)?|mean_token_accuracy|perplexity|entropy|kl|score_.*"
+)
 
 
 def telling_metrics(rows: Rows) -> list[str]:
-    """The three metrics, at most, that say most about a run."""
+    """The three metrics, at most, that say most about a job, and up to three that the user has added."""
     known = _names(rows)
-    return [name for name in _TELLING if name in known or f"eval_{name}" in known][:3]
+    chief = [name for name in _TELLING if name in known or held_out_names(rows, name)][:3]
+    prefixes = sorted(_set_prefixes(known), key=len, reverse=True)
+    evaluated = {
+        next(name.removeprefix(p) for p in prefixes if name.startswith(p)) for name in known if name[:5] == "eval_"
+    }
+    return chief + sorted(name for name in evaluated - known if not _BUILT_IN.fullmatch(name))[:3]
 
 
 def _panels(count: int, axes: "Sequence[Axes] | None") -> list["Axes"]:
@@ -115,14 +144,14 @@ def _panels(count: int, axes: "Sequence[Axes] | None") -> list["Axes"]:
 def plot_history(
     history: Any, metrics: str | Sequence[str] | None = None, axes: "Sequence[Axes] | None" = None
 ) -> list["Axes"]:
-    """A panel for each of `metrics`: by default the loss, and the margin and accuracy where the job has them."""
+    """A panel for each of `metrics`: by default the job's loss, margin and accuracy, and the user's own."""
     rows = rows_of(history)
     names = [metrics] if isinstance(metrics, str) else list(metrics or telling_metrics(rows) or ["loss"])
     for name in names:
-        _require(name, _names(rows))
+        _require(name, rows)
     return [plot_metric(rows, name, ax) for name, ax in zip(names, _panels(len(names), axes), strict=True)]
 
-# %% ../../nbs/views/02_history.ipynb #c17
+# %% ../../nbs/views/02_history.ipynb #c19
 def plot_runs(
     runs: Mapping[str, Any] | Sequence[str | os.PathLike[str]],
     metrics: str | Sequence[str] | None = None,
@@ -135,35 +164,44 @@ def plot_runs(
     histories = {name: rows_of(history) for name, history in runs.items()}
     everything = [row for rows in histories.values() for row in rows]
     known = _names(everything)
-    if metrics is None:
-        metrics = [
-            f"eval_{name}" if all(len(_curve(rows, f"eval_{name}")) > 1 for rows in histories.values()) else name
-            for name in telling_metrics(everything) or ["loss"]
-        ]
-    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    names = [metrics] if isinstance(metrics, str) else list(metrics or ())
     for name in names:
-        _require(name, known)
-    panels = _panels(len(names), axes)
-    for name, ax in zip(names, panels, strict=True):
-        logged = name if name in known else f"eval_{name}"
+        _require(name, everything)
+    if metrics is None:
+        for name in telling_metrics(everything) or ["loss"]:
+            held_out = held_out_names(everything, name)
+            are_curves = all(len(_curve(rows, each)) > 1 for rows in histories.values() for each in held_out)
+            names += held_out if held_out and are_curves else [name]
+        _require(names[0], everything)
+    drawn = [each for name in names for each in ([name] if name in known else held_out_names(everything, name))]
+    panels = _panels(len(drawn), axes)
+    for logged, ax in zip(drawn, panels, strict=True):
         for run, rows in histories.items():
             _draw_curve(ax, rows, logged, str(run))
         _finish(ax, logged)
     add_legend(panels[0])
     return panels
 
-# %% ../../nbs/views/02_history.ipynb #c20
+# %% ../../nbs/views/02_history.ipynb #c22
 _ALSO = ["grad_norm", "learning_rate", "tokens_per_second", "memory(GiB)"]
 
 
 def latest_rows(rows: Rows, count: int = 3) -> View:
     """The last `count` rows of training, and of evaluation."""
     trained = itertools.islice((row for row in reversed(rows) if "loss" in row), count)
-    evaluated = itertools.islice((row for row in reversed(rows) if "eval_loss" in row), count)
     shown = [{**row, "": "train"} for row in trained][::-1]
-    shown += [{"": "held out", **{name.removeprefix("eval_"): row[name] for name in row}} for row in evaluated][::-1]
+    evaluations = [row for row in rows if any(name.startswith("eval_") for name in row)]
+    for prefix in _set_prefixes(_names(evaluations)):
+        part = f"held out {prefix.removeprefix('eval_').removesuffix('_')}".strip()
+        for row in [row for row in evaluations if f"{prefix}loss" in row][-count:]:
+            shown.append({"": part, **{name.removeprefix(prefix): value for name, value in row.items()}})
     if not shown:
         return View("", "")
-    head = ["", "step", *telling_metrics(shown), *filter(_names(shown).__contains__, _ALSO)]
+    head = [
+        "",
+        "step",
+        *telling_metrics([*rows[-count:], *evaluations[-count:], *shown[:1]]),
+        *filter(_names(shown).__contains__, _ALSO),
+    ]
     text = "\n".join("  ".join(f"{name} {number(row[name])}".strip() for name in head if name in row) for row in shown)
     return View(card("", table(head, [[row.get(name) for name in head] for row in shown])), text)

@@ -97,12 +97,13 @@ def step_view(step: "Step", tokenizer: Any, beta: float) -> View:
 def show_token_rewards(trainer: Any, data: Any = None, count: int = 2, *, rows: Sequence[int] | None = None) -> View:
     """Answers coloured by policy minus reference: the first `count` of `data` or of the evaluation set, or `rows`.
 
-    `rows` are numbers from the `row` column of `trainer.predict(data)`.
+    `rows` are numbers from the `row` column of `trainer.predict(data)`. Of named evaluation sets, the first is used.
     """
-    examples = trainer.eval_data if data is None else data
+    sets = list(trainer.eval_data.values()) if isinstance(trainer.eval_data, dict) else [trainer.eval_data]
+    examples = sets[0] if data is None else data
     if examples is trainer.train_dataset and data is not None:
         examples = trainer.train_data
-    elif examples is not trainer.eval_data and examples is not trainer.train_data:
+    elif not any(examples is prepared for prepared in [*sets, trainer.train_data]):
         examples = trainer._prepare(data, "validation")
     if examples is None:
         raise DataError("The trainer has no eval_dataset, so pass the data to be shown.")

@@ -9,6 +9,7 @@ __all__ = ['show_config', 'show_trainer']
 import dataclasses
 from typing import Any
 
+from prefnb.errors import redact
 from prefnb.settings import Settings
 from prefnb.views.history import latest_rows
 from prefnb.views.html import Html, View, card, counted, facts, faint, folded, shorten, table, tag
@@ -16,7 +17,7 @@ from prefnb.views.html import Html, View, card, counted, facts, faint, folded, s
 # %% ../../nbs/views/10_summaries.ipynb #c04
 def show_config(config: Settings) -> View:
     """The settings that differ from their defaults, and the rest folded away. A config that ends a cell shows this."""
-    values, changed = config.to_dict(), config._changed()
+    values, changed = redact(config.to_dict()), config._changed()
 
     def listed(wanted: bool) -> Html:
         fields = (field for field in dataclasses.fields(config) if (field.name in changed) == wanted)
@@ -38,6 +39,8 @@ def show_config(config: Settings) -> View:
 def _size(data: Any) -> str:
     if data is None:
         return "none"
+    if isinstance(data, dict):
+        return "; ".join(f"{name}: {_size(part)}" for name, part in data.items())
     report = getattr(getattr(data, "data", data), "report", None)
     return counted(len(data), "example") + (f" from {report.name}" if report else "")
 
@@ -47,15 +50,22 @@ def _weights(model: Any) -> str:
     total, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
     return f"{total:,}, " + ("all trained" if trained == total else f"{trained:,} trained ({trained / total:.2%})")
 
-# %% ../../nbs/views/10_summaries.ipynb #c08
-def show_trainer(trainer: Any) -> View:
-    """A trainer's model, data and progress. A trainer that ends a cell shows this."""
-    model, name, run = trainer.model, type(trainer).__name__, trainer._run
-    about = {
+
+def trainer_facts(trainer: Any) -> dict[str, str]:
+    """What a trainer trains, and on what."""
+    model = trainer.model
+    return {
         "model": model.config.name_or_path or model.config.model_type,
         "weights": _weights(model),
         "training data": _size(trainer.train_data),
         "evaluation data": _size(trainer.eval_data),
+    }
+
+# %% ../../nbs/views/10_summaries.ipynb #c08
+def show_trainer(trainer: Any) -> View:
+    """A trainer's model, data and progress. A trainer that ends a cell shows this."""
+    name, run = type(trainer).__name__, trainer._run
+    about = trainer_facts(trainer) | {
         "step": f"{run.step:,} of {run.max_steps:,}",
         "output_dir": str(trainer.args.output_dir),
     }

@@ -85,3 +85,34 @@ def test_no_other_key_reaches_deepspeed():
         else:
             assert set(paths(passed)) <= ours | PASSED_ON
     assert {"zero_optimization.zero_quantized_weights", "bfloat16.bf16_optimizer_states"} <= refused
+
+
+def mixed(model, folder, **settings):
+    trainer = make("SFT", model, folder / "types", **settings)
+    trainer.evaluate()
+    types = {(weight.requires_grad, getattr(weight, "ds_tensor", weight).dtype) for weight in trainer.model.parameters()}
+    return types, stopped_and_resumed(model, folder, **settings)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"strategy": "zero1", "adapter": "lora"},
+        {"strategy": "zero2", "use_peft": True, "lora_dropout": 0.0, "load_in_4bit": True},
+        {"strategy": "zero3", "use_peft": True, "lora_dropout": 0.0},
+        {"strategy": "zero3", "adapter": "lora"},
+        {"deepspeed": {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}, "adapter": "lora"},
+        {"deepspeed": {"zero_optimization": {"stage": 3, **STAGE_3}, "bf16": {"enabled": True}}, "adapter": "lora"},
+    ],
+    ids=["zero1", "zero2-4bit", "zero3", "zero3-norms", "json2", "json3"],
+)
+def test_frozen_weights_stay_narrow_beside_fp32_ones_that_train(model, engine, tmp_path):
+    if "load_in_4bit" in engine:
+        pytest.importorskip("bitsandbytes")
+    settings = {name: value for name, value in engine.items() if name not in ("strategy", "deepspeed")}
+    types, (logged, weights) = mixed(model, tmp_path / "alone", bf16=True, **settings)
+    our_types, (our_logged, our_weights) = on_ranks(2, mixed, model, tmp_path / "ranks", bf16=True, **engine)[0]
+    assert our_types == types >= {(True, torch.float32), (False, torch.bfloat16)}
+    for name in ("loss", "grad_norm"):
+        assert [row.get(name) for row in our_logged] == pytest.approx([row.get(name) for row in logged], rel=0.01)
+    torch.testing.assert_close(our_weights, weights, rtol=0, atol=3e-4)

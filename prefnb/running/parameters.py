@@ -61,6 +61,7 @@ def guess(text: str) -> Any:
 
 # %% ../../nbs/running/00_parameters.ipynb #c08
 _ALL_TEXT = ("template", "columns", "answer_choices")
+_OPTIONS = ("peft_config", "deepspeed", "model_init_kwargs")
 
 
 def resolved(value: Any, name: str = "") -> Any:
@@ -71,6 +72,8 @@ def resolved(value: Any, name: str = "") -> Any:
         return [resolved(item, name) for item in value]
     if not isinstance(value, Unquoted):
         return value
+    if name in _OPTIONS and value.lower() in _SWITCHES:
+        return _SWITCHES[value.lower()]
     stays_text = name in _ALL_TEXT and not (name == "columns" and value in ("null", "None"))
     return str(value) if stays_text else guess(str(value))
 

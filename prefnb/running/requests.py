@@ -134,8 +134,12 @@ def request(recipe: Recipe, parameters: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps({**asked, "parameters": redact(given), "inputs": inputs})))
 
 
+def is_recorded(record: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
+    """Whether a run's record is of this very request."""
+    return all(record.get(key) == value for key, value in asked.items())
+
+
 def is_finished(folder: Path, asked: Mapping[str, Any]) -> bool:
     """Whether this very request has run to its end in `folder`."""
-    record = read_record(folder)
-    same = all(record.get(key) == value for key, value in asked.items())
-    return same and record.get("status") == "finished" and (folder / f"{asked['recipe']}.ipynb").exists()
+    record, report = read_record(folder), folder / f"{asked['recipe']}.ipynb"
+    return is_recorded(record, asked) and record.get("status") == "finished" and report.exists()

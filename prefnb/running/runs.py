@@ -66,6 +66,8 @@ def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
     if read_record(folder.parent, "sweep.json").get("stale", {}).get(folder.name) == digest_of(record):
         why = "Its parameters, data, model or recipe have changed since it ran."
         return state | {"status": "stale", "error": why}, settings, {}
+    if str(state["error"]).startswith("ConfigError"):  # it was refused, so any log here is an earlier run's
+        return state, settings | record.get("parameters", {}), {}
     numbers: dict[str, Any] = {}
     for line in _bytes_of(folder / "logging.jsonl").splitlines():
         numbers |= {name: value for name, value in _object_in(line).items() if not isinstance(value, str | list | dict)}

@@ -19,13 +19,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prefnb.running.requests import is_finished, request
-
 from prefnb import disk
 from prefnb.callbacks import progress
 from prefnb.distributed.supervision import on_stop_signals
 from prefnb.errors import ConfigError, redact
 from prefnb.running.catalogue import Recipe
+from prefnb.running.requests import is_finished, is_recorded, request
 from prefnb.running.running import check_record, holding, output_folder, run
 from prefnb.running.runs import digest_of, read_record, record_text
 
@@ -76,7 +75,7 @@ def _stale(recipe: Recipe, root: Path, todo: Mapping[str, Mapping[str, Any]]) ->
     for folder in root.glob("*=*"):
         record = read_record(folder)
         parameters = todo.get(folder.name, {**record.get("parameters", {}), "output_dir": str(folder)})
-        if record.get("status") == "finished" and not is_finished(folder, request(recipe, parameters)):
+        if record and not is_recorded(record, request(recipe, parameters)):
             stale[folder.name] = digest_of(record)
     return stale
 

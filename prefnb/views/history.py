@@ -190,7 +190,7 @@ def latest_rows(rows: Rows, count: int = 3) -> View:
     """The last `count` rows of training, and of evaluation."""
     trained = itertools.islice((row for row in reversed(rows) if "loss" in row), count)
     shown = [{**row, "": "train"} for row in trained][::-1]
-    evaluations = [row for row in rows if any(name.startswith("eval_") for name in row)]
+    evaluations = list(itertools.islice((row for row in reversed(rows) if "loss" not in row), 10 * count))[::-1]
     for prefix in _set_prefixes(_names(evaluations)):
         part = f"held out {prefix.removeprefix('eval_').removesuffix('_')}".strip()
         for row in [row for row in evaluations if f"{prefix}loss" in row][-count:]:

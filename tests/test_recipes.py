@@ -161,7 +161,7 @@ def test_recipes_on_other_data_and_settings(tmp_path, model, name, data, paramet
 def test_samples_0_quotes_no_row_and_cells_can_run_twice(tmp_path, model, monkeypatch, capsys, name):
     shown = []
     monkeypatch.setattr("IPython.display.display", lambda *views, **_: shown.extend(views))
-    monkeypatch.setattr("prefnb.DPOTrainer.generate", None)
+    monkeypatch.setattr(f"prefnb.{name.upper()}Trainer.generate", None)
     rows = [{"prompt": f"Private {n}?", "chosen": " Private yes.", "rejected": " Private no."} for n in range(12)]
     sets = {"near": rows[6:9], "far": rows[9:]}
     common = {"model": str(model), "train_data": rows[:6], "eval_data": sets, "max_steps": 2, "samples": 0}

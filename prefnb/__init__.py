@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from prefnb.errors import DataError as DataError
     from prefnb.errors import Interrupted as Interrupted
     from prefnb.losses.pairs import Pairs as Pairs
+    from prefnb.models.exporting import export as export
     from prefnb.models.loading import load_model as load_model
     from prefnb.running.runs import load_runs as load_runs
     from prefnb.scoring.api import score as score
@@ -48,6 +49,7 @@ _HOMES = {
     "distributed.launching": ["launch"],
     "errors": ["ConfigError", "DataError", "Interrupted"],
     "losses.pairs": ["Pairs"],
+    "models.exporting": ["export"],
     "models.loading": ["load_model"],
     "running.runs": ["load_runs"],
     "scoring.api": ["score"],

@@ -144,6 +144,44 @@ def test_an_adapter_that_peft_saved_can_be_trained(way, tmp_path):
     torch.testing.assert_close(logits(load_model(tmp_path / "ours")), logits(model))
 
 
+@pytest.mark.parametrize("added", [0, 4])
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, {"save_embedding_layers": True}),
+        ({"target_modules": ["embed_tokens", "lm_head"]}, {}),
+        ({}, {"safe_serialization": False}),
+        ({"trainable_token_indices": [382, 383]}, {}),
+    ],
+)
+def test_a_folder_opens_as_peft_opens_it(config, options, added, tmp_path):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(saved_base(tmp_path)), tiny_tokenizer()
+    if added:
+        tokenizer.add_tokens([f"<new{n}>" for n in range(model.config.vocab_size - len(tokenizer) + added)])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    theirs = perturbed(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **config)))
+    theirs.save_pretrained(tmp_path / "theirs", **options)
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    ours = load_model(tmp_path / "theirs")
+    torch.testing.assert_close(logits(ours), logits(theirs))
+    torch.testing.assert_close(logits(load_model(save_model(ours, None, tmp_path / "ours"))), logits(theirs))
+
+
+def test_an_adapter_keeps_the_revision_of_its_base(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "models--org--base/refs").mkdir(parents=True)
+    for seed, revision in enumerate(["main", "early"]):
+        save_model(tiny_model(seed=seed), tiny_tokenizer(), tmp_path / "models--org--base/snapshots" / (f"{seed}" * 40))
+        (tmp_path / "models--org--base/refs" / revision).write_text(f"{seed}" * 40)
+    model = adapt(load_model("org/base", model_revision="early"), peft_config={})
+    assert torch.equal(logits(model), logits(tiny_model(seed=1)))
+    folder = save_model(perturbed(model), None, tmp_path / "adapter")
+    (folder / "adapter.json").unlink()  # as peft writes it
+    for again in (load_model(folder), peft.AutoPeftModelForCausalLM.from_pretrained(folder)):
+        assert torch.equal(logits(again), logits(model))
+
+
 @pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptEncoderConfig])
 def test_vectors_that_peft_saved_without_their_network_can_be_trained(kind, tmp_path):
     options = {"prefix_projection": True} if kind is peft.PrefixTuningConfig else {}
@@ -236,13 +274,18 @@ def test_an_adapter_opens_by_its_name_on_the_hub_with_its_own_tokenizer(tmp_path
         load_model("me/other")
 
 
-def test_an_adapter_on_another_base_is_reported(tmp_path, caplog):
+def test_an_adapter_on_a_changed_base_is_refused_unless_that_base_is_named(tmp_path, caplog):
     base = saved_base(tmp_path)
     folder = save_model(adapt(load_model(base), adapter="ia3"), None, tmp_path / "adapter")
     load_model(folder)
     assert "other weights" not in caplog.text
+    for settings in ({"dtype": "float16"}, {"dtype": "bfloat16"}, {"load_in_8bit": True}):  # the same, rounded
+        load_model(folder, **settings)
     saved_base(tmp_path, seed=1)
-    load_model(folder)
+    for settings in ({}, {"load_in_8bit": True}):
+        with pytest.raises(ConfigError, match="has other weights now"):
+            load_model(folder, **settings)
+    load_model(folder, base_model=base)
     assert "other weights" in caplog.text
     shutil.rmtree(base)
     with pytest.raises(ConfigError, match="no longer there"):

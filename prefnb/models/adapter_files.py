@@ -8,26 +8,29 @@ __all__ = []
 # %% ../../nbs/models/09_adapter_files.ipynb #c02
 import copy
 import json
+import math
 import os
+import pickle
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from prefnb.models.precision import dtype_name, frozen_dtype
-from prefnb.models.quantization import quantization_of
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from prefnb.errors import ConfigError
 from prefnb.models.anatomy import is_peft
+from prefnb.models.checkpoint_files import checkpoint_tensors, is_checkpoint, load_by_name
+from prefnb.models.precision import upcast_trainable
 from prefnb.models.presets import Attached
-from prefnb.models.provenance import origin_of
 
 FORMAT_VERSION = 1
 TENSORS, DESCRIPTION, PEFT_CONFIG = "adapter_model.safetensors", "adapter.json", "adapter_config.json"
+PEFT_BIN = "adapter_model.bin"
 
 # %% ../../nbs/models/09_adapter_files.ipynb #c05
 def _held_by_name(record: Attached) -> dict[str, Tensor]:
@@ -50,34 +53,73 @@ def tensors_of(record: Attached) -> dict[str, Tensor]:
     return tensors
 
 # %% ../../nbs/models/09_adapter_files.ipynb #c08
-def write_adapter(
-    record: Attached, folder: Path, base_model: str | None, base_fingerprint: str | None = None, **peft_settings: Any
+@dataclass(frozen=True)
+class AdapterSettings:
+    """What an adapter is, apart from its tensors and its base."""
+
+    preset: str | None
+    peft_config: Any
+    also_trained: list[str]
+    peft_name: str | None
+
+
+def describe_adapter(record: Attached) -> AdapterSettings:
+    """The settings of a model's adapter, as they are now."""
+    if not is_peft(record.model):
+        return AdapterSettings(record.preset, None, list(record.also_trained), None)
+    config = copy.deepcopy(record.model.active_peft_config)
+    return AdapterSettings(record.preset, config, list(record.also_trained), record.model.active_adapter)
+
+
+def for_changed_base(config: Any) -> Any:
+    """A peft config for the base as the adapter has left it. Attaching it rewrites no weight and repeats no layer."""
+    config = copy.deepcopy(config)
+    if getattr(config, "peft_type", None) == "LORA":
+        config.init_lora_weights, config.layer_replication = True, None
+    return config
+
+
+def write_description(
+    folder: Path, adapter: AdapterSettings | None, base: Mapping[str, Any], *, rebased: bool = False, **more: Any
 ) -> None:
-    """Write the adapter's files into an existing folder. `peft_settings` replace those that peft's config has."""
-    tensors = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors_of(record).items()}
-    save_file(tensors, folder / TENSORS, metadata={"format": "pt"})
-    origin = origin_of(record.model)
-    revision = origin.base_revision if origin and base_model and not Path(base_model).is_absolute() else None
-    description = {
-        "format_version": FORMAT_VERSION,
-        "adapter": record.preset,
-        "base_model": base_model,
-        "base_revision": revision,
-        "base_dtype": dtype_name(frozen_dtype(record.model)),
-        "base_quantization": quantization_of(record.model),
-        "base_fingerprint": base_fingerprint,
-        "also_trained": record.also_trained,
-        "tensors": sorted(tensors),
-    }
+    """Write the JSON files of an adapter on `base`. `rebased` says that the base is stored as the adapter left it."""
+    adapter = adapter or AdapterSettings(None, None, [], None)
+    own = {"adapter": adapter.preset, "also_trained": adapter.also_trained, "peft_name": adapter.peft_name}
+    description = {"format_version": FORMAT_VERSION, **own, **base, **more}
+    if rebased and getattr(adapter.peft_config, "layer_replication", None):  # shared layers have become copies
+        description |= {"base_fingerprint": None, "base_outline": None}
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
-    if is_peft(record.model):
-        config = copy.deepcopy(record.model.active_peft_config)
-        config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
+    if adapter.peft_config is not None:
+        config = for_changed_base(adapter.peft_config) if rebased else copy.deepcopy(adapter.peft_config)
+        config.base_model_name_or_path, config.revision = base["base_model"], base.get("base_revision")
+        config.inference_mode = True
         vars(config).update({name: sorted(value) for name, value in vars(config).items() if isinstance(value, set)})
-        vars(config).update({name: value for name, value in peft_settings.items() if name in vars(config)})
         config.save_pretrained(str(folder))
 
 # %% ../../nbs/models/09_adapter_files.ipynb #c10
+def _on_original_base(tensors: dict[str, Tensor], config: Any, taken_out: Mapping[str, Tensor]) -> None:
+    for key, first in taken_out.items():
+        pair = (tensors[key], first) if ".lora_A." in key else (tensors[key], -first)
+        tensors[key] = torch.cat(pair, dim=0 if ".lora_A." in key else 1)
+    growth = math.sqrt(2) if config.use_rslora else 2  # keeps the scale s
+    config.init_lora_weights, config.r, config.lora_alpha = True, 2 * config.r, growth * config.lora_alpha
+    config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {name: growth * alpha for name, alpha in config.alpha_pattern.items()}
+
+
+def write_adapter(
+    record: Attached, folder: Path, base: Mapping[str, Any], *, rebased: bool = False, dtype: torch.dtype | None = None
+) -> None:
+    """Write the adapter's files into an existing folder. `base` is what to say of its base."""
+    tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors_of(record).items()}
+    settings = describe_adapter(record)
+    if record.taken_out and not rebased:
+        _on_original_base(tensors, settings.peft_config, record.taken_out)
+    tensors = {key: (t.to(dtype) if dtype and t.is_floating_point() else t).contiguous() for key, t in tensors.items()}
+    save_file(tensors, folder / TENSORS, metadata={"format": "pt"})
+    write_description(folder, settings, base, rebased=rebased, tensors=sorted(tensors))
+
+# %% ../../nbs/models/09_adapter_files.ipynb #c12
 @dataclass(frozen=True)
 class SavedAdapter:
     """An adapter as read from disk."""
@@ -86,12 +128,13 @@ class SavedAdapter:
     tensors: dict[str, Tensor]
     preset: str | None
     peft_config: Any
-    base_model: str | None
-    base_fingerprint: str | None
     also_trained: list[str]
-    base_revision: str | None = None
-    base_dtype: str | None = None
-    base_quantization: dict[str, Any] | None = None
+    base: dict[str, Any] = field(default_factory=dict)  # the `base_` fields of its description
+    by_name: bool = False  # whether the keys are names in the model, as in a checkpoint
+
+    @property
+    def base_model(self) -> str | None:
+        return self.base.get("base_model")
 
 
 def _read_peft_config(folder: Path, tensors: Mapping[str, Tensor]) -> Any:
@@ -100,26 +143,36 @@ def _read_peft_config(folder: Path, tensors: Mapping[str, Tensor]) -> Any:
     config = peft.PeftConfig.from_pretrained(str(folder))
     if not (folder / DESCRIPTION).exists() and list(tensors) == ["prompt_embeddings"]:  # peft kept only the result
         if config.peft_type == "P_TUNING":
-            sizes = ("num_virtual_tokens", "num_transformer_submodules", "base_model_name_or_path")
+            sizes = ("num_virtual_tokens", "num_transformer_submodules", "base_model_name_or_path", "revision")
             return peft.PromptTuningConfig(**{name: getattr(config, name) for name in sizes})
         if config.peft_type == "PREFIX_TUNING":
             config.prefix_projection = False
     return config
 
 
+def _read_tensors(file: Path, peft_name: str | None) -> dict[str, Tensor]:
+    if not file.is_dir():
+        return dict(torch.load(file, "cpu", weights_only=True)) if file.suffix == ".bin" else load_file(file)
+    tensors = checkpoint_tensors(file)  # a reopened adapter is always called "default"
+    return {".".join("default" if p == peft_name else p for p in name.split(".")): t for name, t in tensors.items()}
+
+
 def read_adapter(path: str | os.PathLike[str]) -> SavedAdapter:
-    """Read an adapter's folder, or a file of its tensors."""
+    """Read an adapter's folder or checkpoint, or a file of its tensors."""
     file = Path(path).expanduser()
-    file = file / TENSORS if file.is_dir() else file
-    if not file.is_file():
-        raise ConfigError(f"There is no adapter at {path}: {file.name} is missing. Only safetensors files are read.")
-    folder = file.parent
+    folder, by_name = file if file.is_dir() else file.parent, is_checkpoint(file)
+    if file.is_dir() and not by_name:
+        file = folder / (PEFT_BIN if (folder / PEFT_BIN).exists() and not (folder / TENSORS).exists() else TENSORS)
+    if not file.exists():
+        raise ConfigError(f"There is no adapter at {path}: {file.name} is missing.")
     try:
-        tensors = load_file(file)
         about = dict(json.loads((folder / DESCRIPTION).read_bytes())) if (folder / DESCRIPTION).exists() else {}
+        tensors = _read_tensors(file, about.get("peft_name"))
         config = _read_peft_config(folder, tensors) if (folder / PEFT_CONFIG).exists() else None
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise ConfigError(f"The adapter at {path} is damaged: {error}") from error
+    except ConfigError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise ConfigError(f"The adapter at {path} is damaged: {str(error).strip().partition(chr(10))[0]}") from error
     if about and about.get("format_version") != FORMAT_VERSION:
         version = about.get("format_version")
         raise ConfigError(f"The adapter at {path} has format version {version}; this prefnb reads {FORMAT_VERSION}.")
@@ -127,13 +180,15 @@ def read_adapter(path: str | os.PathLike[str]) -> SavedAdapter:
         raise ConfigError(f"{file} holds no tensors.")
     if lost := sorted(set(about.get("tensors", ())) - tensors.keys()):  # a FISH mask would look whole without them
         raise ConfigError(f"{file} is missing {len(lost)} of the tensors that were saved: {', '.join(lost[:3])}.")
-    base = getattr(config, "base_model_name_or_path", None) or about.get("base_model")
-    fingerprint, also = about.get("base_fingerprint"), about.get("also_trained", [])
-    revision = getattr(config, "revision", None) or about.get("base_revision")
-    form = about.get("base_dtype"), about.get("base_quantization")
-    return SavedAdapter(file, tensors, about.get("adapter"), config, base, fingerprint, also, revision, *form)
+    base = {name: value for name, value in about.items() if name.startswith("base_")}
+    for name, theirs in (("base_model", "base_model_name_or_path"), ("base_revision", "revision")):
+        base[name] = getattr(config, theirs, None) or base.get(name)
+    return SavedAdapter(file, tensors, about.get("adapter"), config, about.get("also_trained", []), base, by_name)
 
-# %% ../../nbs/models/09_adapter_files.ipynb #c12
+# %% ../../nbs/models/09_adapter_files.ipynb #c14
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save(\.default)?)(?=\.|$)")
+
+
 def _compare(path: Path, given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     both = given.keys() & expected.keys()
     faults = {
@@ -146,17 +201,34 @@ def _compare(path: Path, given: Mapping[str, Tensor], expected: Mapping[str, Ten
         raise ConfigError(f"{path} does not fit this model and adapter. Tensors: {'; '.join(found)}.")
 
 
+def _guests(model: Any, saved: SavedAdapter) -> set[str]:
+    """The keys under which peft has stored the embedding and the head."""
+    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if is_peft(model) and end]
+    homes = {_WRAPPERS.sub("", name) for name, module in model.named_modules() if any(module is end for end in ends)}
+    return {key for key in saved.tensors if _WRAPPERS.sub("", key.rpartition(".")[0]) in homes}
+
+
+def _load_checkpoint(record: Attached, saved: SavedAdapter) -> None:
+    if missing := sorted(set(record.tensors) - saved.tensors.keys()):
+        raise ConfigError(f"{saved.path} does not fit this model and adapter: it lacks {missing[0]}.")
+    record.also_trained = sorted({*record.also_trained, *saved.also_trained})
+    load_by_name(record.model, saved.tensors, saved.path)
+
+
 @torch.no_grad()
 def load_tensors(record: Attached, saved: SavedAdapter) -> None:
     """Copy a file's tensors into the adapter. A missing or unknown key is an error, and then nothing is copied."""
-    model = record.model
-    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if is_peft(model) and end]
-    whole = {p for end in ends for p in end.parameters()}
+    model, guests = record.model, _guests(record.model, saved)
     live = dict(model.named_parameters(remove_duplicate=False))
-    also = [n for n, p in live.items() if n in saved.also_trained or (p in whole and n in saved.tensors)]
+    for name in live.keys() & saved.also_trained:  # or its values would be rounded on their way in
+        live[name].requires_grad_(True)
+    upcast_trainable(model)
+    if saved.by_name:
+        return _load_checkpoint(record, saved)
     widened = copy.copy(record)
-    widened.also_trained = sorted({*record.also_trained, *also})
-    _compare(saved.path, saved.tensors, tensors_of(widened))
+    widened.also_trained = sorted({*record.also_trained, *(live.keys() & {*saved.also_trained, *guests})})
+    expected = tensors_of(widened)
+    _compare(saved.path, {key: t for key, t in saved.tensors.items() if key in expected or key not in guests}, expected)
     record.also_trained = sorted({*record.also_trained, *saved.also_trained} & live.keys())
     ours = _held_by_name(widened)
     if is_peft(model) and not any(key.startswith("network.") for key in ours):

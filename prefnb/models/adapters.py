@@ -15,17 +15,26 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from prefnb.models.precision import upcast_trainable
-from prefnb.models.quantization import is_quantized, is_quantized_weight, quantized_layers, refuse_on_quantized
-
 from prefnb.errors import ConfigError, notify
-from prefnb.models.adapter_files import SavedAdapter, load_tensors, read_adapter
-from prefnb.models.anatomy import is_peft, plain_name, unwrapped
+from prefnb.models.adapter_files import SavedAdapter, load_tensors, read_adapter, tensors_of
+from prefnb.models.anatomy import is_peft, plain_name, tower_modules, unwrapped
 from prefnb.models.computed_weights import Formula
-from prefnb.models.merging import can_merge, merge, name_of
+from prefnb.models.merging import can_merge, merge
 from prefnb.models.peft import with_peft
-from prefnb.models.presets import PRESETS, Attached, ExampleLosses, attach, attached, check_preset, keep_record, seeded
-from prefnb.models.provenance import base_fingerprint, checksum, note_weights
+from prefnb.models.precision import upcast_trainable
+from prefnb.models.presets import (
+    PRESETS,
+    Attached,
+    ExampleLosses,
+    attach,
+    attached,
+    check_preset,
+    keep_record,
+    name_of,
+    seeded,
+)
+from prefnb.models.provenance import Base, checksum, differs_from
+from prefnb.models.quantization import is_quantized, is_quantized_weight, quantized_layers, refuse_on_quantized
 
 # %% ../../nbs/models/12_adapters.ipynb #c05
 def _wrapped(model: Any) -> Any:
@@ -53,6 +62,12 @@ def adapter_on(model: Any) -> Attached | None:
     if record is not None or not (in_layers or (is_peft(model) and model.active_peft_config.is_prompt_learning)):
         return record
     model = model if is_peft(model) else _wrapped(model)
+    if len(model.active_adapters) > 1:
+        raise ConfigError(
+            "The model has several active adapters, which cannot be saved as one. Choose with set_adapter."
+        )
+    if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
+        model.unmerge_adapter()  # after merge_adapter(), it would get no gradient
     config = model.active_peft_config
     if config.inference_mode and config.is_prompt_learning:
         if config.peft_type == "P_TUNING":
@@ -63,8 +78,6 @@ def adapter_on(model: Any) -> Attached | None:
     elif not any(p.requires_grad for p in model.parameters()):
         model.set_adapter(model.active_adapter)
     config.inference_mode = False
-    if in_layers:
-        vars(unwrapped(model)).setdefault("_prefnb_checksum", [])  # so that a merge counts as a move
     return keep_record(model, None)
 
 # %% ../../nbs/models/12_adapters.ipynb #c08
@@ -131,13 +144,42 @@ def _make_room(old: Attached) -> Any:
 
 # %% ../../nbs/models/12_adapters.ipynb #c13
 def _new_adapter(model: Any, preset: str | None, peft_config: Any, **start: Any) -> Attached:
-    note_weights(model)
     weights = list(model.parameters())
-    before = checksum(weights)
+    before, first_base = checksum(weights), Base.whole(model) if _takes_from_base(peft_config) else None
     record = attach(model, preset, peft_config, **start)
     record.peft_config = copy.deepcopy(peft_config)
     record.removable = not any(p.requires_grad for p in weights) and checksum(weights) == before
+    if first_base and not is_quantized(model):
+        factors = {key: t for key, t in tensors_of(record).items() if re.search(r"\.lora_[AB]\.weight$", key)}
+        record.taken_out = {key: factor.detach().to("cpu", copy=True) for key, factor in factors.items()}
+        record.bases = first_base, Base.under(record.model)
     return record
+
+
+def _takes_from_base(config: Any) -> bool:
+    start = config.get("init_lora_weights") if isinstance(config, Mapping) else getattr(config, "init_lora_weights", "")
+    return str(start).lower().startswith(("pissa", "olora"))
+
+
+def _check_base(model: Any, saved: SavedAdapter, base_was_chosen: bool) -> None:
+    if differs_from(model, saved.base, matrices=not _takes_from_base(saved.peft_config)):
+        folder = saved.path if saved.by_name else saved.path.parent
+        if not base_was_chosen:
+            raise ConfigError(
+                f"{saved.base_model} has other weights now than the adapter in {folder} was trained on. Name the "
+                "right base, or this one if you mean it: as base_model, or as a trainer's model with adapter_file."
+            )
+        notify(f"the adapter in {folder} was trained on other weights than those it is now put on")
+
+
+def _fit_vocabulary(model: Any, saved: SavedAdapter) -> None:
+    """Resize the embedding to the one that peft has saved with an adapter."""
+    embedding = model.get_input_embeddings()
+    homes = [f"base_model.model.{name}." for name, module in model.named_modules() if module is embedding]
+    for key, tensor in saved.tensors.items():
+        is_whole = key.startswith(tuple(homes)) and key.endswith(".weight") and "lora_" not in key
+        if is_whole and tensor.ndim == 2 and len(tensor) != model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
 
 
 def adapt(
@@ -146,7 +188,8 @@ def adapt(
     adapter: str | None = None,
     peft_config: Any = None,
     train_regex: str | None = None,
-    adapter_file: str | os.PathLike[str] | None = None,
+    adapter_file: str | os.PathLike[str] | SavedAdapter | None = None,
+    base_was_chosen: bool = True,
     seed: int = 0,
     example_losses: ExampleLosses | None = None,
     mask_stem: Path | None = None,
@@ -154,10 +197,11 @@ def adapt(
     """Make `model` ready to train, in place, and return it, perhaps inside peft's wrapper. What trains is fp32.
 
     `example_losses` yields one loss for each example from the plain model, and `mask_stem` says where to keep
-    the mask that is made from them. Only `fish` uses these.
+    the mask that is made from them. Only `fish` uses these. Unless the `base_was_chosen` by the user, it must be
+    the one that `adapter_file` was trained on.
     """
     check_choice(adapter, peft_config, train_regex)
-    saved = read_adapter(adapter_file) if adapter_file is not None else None
+    saved = read_adapter(adapter_file) if isinstance(adapter_file, str | os.PathLike) else adapter_file
     if saved is not None:
         adapter, peft_config = _described_by(saved, adapter, peft_config)
     record, wants_one = adapter_on(model), adapter is not None or peft_config is not None
@@ -171,16 +215,16 @@ def adapt(
             "example_losses": example_losses,
             "mask_stem": mask_stem,
         }
-        record = _new_adapter(_make_room(record) if record else unwrapped(model), adapter, peft_config, **start)
+        plain = _make_room(record) if record else unwrapped(model)
+        if saved is not None:
+            _fit_vocabulary(plain, saved)
+        record = _new_adapter(plain, adapter, peft_config, **start)
     if record is None:
         return _without_adapter(unwrapped(model), train_regex)
     if saved is not None:
-        upcast_trainable(record.model)  # or the file's tensors would be rounded on their way in
         load_tensors(record, saved)
         record.removable = False
-        comparable = bool(saved.base_quantization) == is_quantized(record.model)
-        if comparable and saved.base_fingerprint not in (None, base_fingerprint(record)):
-            notify(f"the adapter in {saved.path.parent} was trained on other weights than those it is now put on")
+        _check_base(record.model, saved, base_was_chosen)
     return _with_adapter(record, train_regex)
 
 
@@ -192,12 +236,16 @@ def _without_adapter(model: Any, train_regex: str | None) -> Any:
         )
     if train_regex is not None:
         _train_only(model, train_regex)
-    elif not any(p.requires_grad for p in model.parameters()):
-        model.requires_grad_(True)
-    elif frozen := [name for name, p in model.named_parameters() if not p.requires_grad]:
-        notify(f"{len(frozen)} tensors, such as {frozen[0]}, came frozen and stay so; train_regex='.*' trains all")
+    else:
+        towers = {weight for module in tower_modules(model) for weight in module.parameters(recurse=False)}
+        frozen = [name for name, p in model.named_parameters() if not p.requires_grad and p not in towers]
+        if not any(p.requires_grad for p in model.parameters()):
+            model.requires_grad_(True)
+        elif frozen:
+            notify(f"{len(frozen)} tensors, such as {frozen[0]}, came frozen and stay so; train_regex='.*' trains all")
+        for weight in towers:
+            weight.requires_grad_(False)
     upcast_trainable(model)
-    note_weights(model)
     return model
 
 

@@ -14,6 +14,15 @@ from torch import nn
 from prefnb.errors import ConfigError, notify
 
 # %% ../../nbs/models/00_anatomy.ipynb #c05
+def tower_modules(model: Any) -> set[nn.Module]:
+    """The modules beside the language model and its head. Empty for a model of text alone."""
+    for wrapper in (model, *model.children()):
+        if "language_model" in dict(wrapper.named_children()):
+            towers = [child for name, child in wrapper.named_children() if name not in ("language_model", "lm_head")]
+            return {module for tower in towers for module in tower.modules()}
+    return set()
+
+# %% ../../nbs/models/00_anatomy.ipynb #c07
 def is_transposed(matrix: nn.Module) -> bool:
     """Whether the weight is stored as [inputs, outputs]."""
     return type(matrix).__name__ == "Conv1D"
@@ -23,7 +32,7 @@ def outputs_of(matrix: Any) -> int:
     """The width of a matrix's output. It does not look at the weight, which may be sharded."""
     return int(matrix.nf if is_transposed(matrix) else matrix.out_features)
 
-# %% ../../nbs/models/00_anatomy.ipynb #c07
+# %% ../../nbs/models/00_anatomy.ipynb #c09
 Role = Literal["query", "key_or_value", "attention_out", "feed_forward_in", "feed_forward_out"]
 
 _KEY_OR_VALUE = re.compile(r"w?q?(k|v|kv)(_proj|_lin|_b_proj)?|key|value|c_attn|query_key_value", re.IGNORECASE)
@@ -46,25 +55,27 @@ def _role(parent: nn.Module, name: str) -> Role | None:
 
 def matrices(model: nn.Module, *roles: Role) -> dict[str, nn.Module]:
     """The matrices of the model's layers by name: all of them, or those that have one of `roles`."""
-    found = {}
+    found, towers = {}, tower_modules(model)
     for name, module in model.named_modules():
-        if (isinstance(module, nn.Linear) or is_transposed(module)) and re.search(r"\.\d+\.", name):
+        is_matrix = isinstance(module, nn.Linear) or is_transposed(module)
+        if is_matrix and re.search(r"\.\d+\.", name) and module not in towers:
             parent, _, leaf = name.rpartition(".")
             role = _role(model.get_submodule(parent), leaf)
             if role is not None and (role in roles or not roles):
                 found[name] = module
     return found
 
-# %% ../../nbs/models/00_anatomy.ipynb #c10
+# %% ../../nbs/models/00_anatomy.ipynb #c12
 def norms(model: nn.Module) -> dict[str, nn.Module]:
     """The normalisation layers that have parameters, by name."""
+    towers = tower_modules(model)
     return {
         name: module
         for name, module in model.named_modules()
-        if "Norm" in type(module).__name__ and any(True for _ in module.parameters(recurse=False))
+        if "Norm" in type(module).__name__ and list(module.parameters(recurse=False)) and module not in towers
     }
 
-# %% ../../nbs/models/00_anatomy.ipynb #c13
+# %% ../../nbs/models/00_anatomy.ipynb #c15
 def required(model: Any, parts: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
     """`parts`, unless there are none."""
     if not parts:
@@ -82,7 +93,7 @@ def layer_matrices(model: nn.Module, *attention: Role) -> dict[str, nn.Module]:
         notify(f"{type(model).__name__} has no separate feed-forward matrices, so only its attention is adapted")
     return required(model, found, "attention or feed-forward matrices")
 
-# %% ../../nbs/models/00_anatomy.ipynb #c16
+# %% ../../nbs/models/00_anatomy.ipynb #c18
 _WRAPPING = re.compile(r"^base_model\.(model\.)?|\.(base_layer|original_module|token_adapter|parametrizations)(?=\.)")
 
 

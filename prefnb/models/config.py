@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from prefnb.models.precision import dtype_name
 
 from prefnb.errors import ConfigError
+from prefnb.models.precision import dtype_name
 from prefnb.settings import Settings, setting
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]

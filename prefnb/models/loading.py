@@ -9,44 +9,55 @@ __all__ = ['load_model']
 import importlib.util
 import inspect
 import logging
+import math
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from prefnb.errors import ConfigError
-from prefnb.models.adapter_files import DESCRIPTION, PEFT_CONFIG, TENSORS, SavedAdapter, read_adapter
+from prefnb.errors import ConfigError, notify
+from prefnb.models.adapter_files import DESCRIPTION, PEFT_BIN, PEFT_CONFIG, TENSORS, read_adapter
 from prefnb.models.adapters import adapt
 from prefnb.models.anatomy import unwrapped
+from prefnb.models.checkpoint_files import checkpoint_tensors, is_checkpoint, load_by_name, newest_checkpoint, read_json
 from prefnb.models.config import Dtype, LoadingConfig
+from prefnb.models.history import FACTS, read_history, set_history
 from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype
 from prefnb.models.presets import attached
-from prefnb.models.provenance import Origin, note_weights, origin_of
+from prefnb.models.provenance import differs_from, note_origin, origin_of
 from prefnb.models.quantization import keep_differentiable, quantization_of
 
 BASE = "base"  # the sub-folder in which an adapter keeps a base model that exists nowhere else
 _BITS = ("load_in_4bit", "load_in_8bit")
 
 # %% ../../nbs/models/13_loading.ipynb #c05
-def _located(name: str | os.PathLike[str]) -> str:
+def _model_of_run(folder: Path) -> Path:
+    """What stands for a run: its saved model, unless training has gone on since. Any other folder is itself."""
+    if is_checkpoint(folder) or any(folder.glob("*model*.safetensors")) or any(folder.glob("*model*.bin")):
+        return folder
+    saved, checkpoint = folder / "model", newest_checkpoint(folder)
+    state = read_json(checkpoint / "state.json") if checkpoint else {}
+    if any(saved.glob("*.safetensors")) and read_json(saved / FACTS).get("steps", math.inf) >= state.get("step", 0):
+        return saved
+    return checkpoint or folder
+
+
+def located(name: str | os.PathLike[str]) -> str:
     """An absolute folder, or a name on the Hub."""
     path, text = Path(name).expanduser(), os.fspath(name)
-    if (path / "manifest.json").exists() and (path / "state.json").exists():
-        raise ConfigError(
-            f"{text} is a checkpoint, not a model. Start from the run's own model, and give this folder to "
-            "train(resume_from_checkpoint=...); save_model() writes a folder that loads."
-        )
     if text and path.is_dir():
-        is_run = not any(path.glob("*model*.safetensors")) and any(path.glob("model/*.safetensors"))
-        return str((path / "model" if is_run else path).resolve())
+        return str(_model_of_run(path).resolve())
     if not text or path.exists() or text.startswith((".", "/", "~")) or text.count("/") > 1:
         raise ConfigError(f"The model {text!r} is not a folder, and not a name on the Hugging Face Hub.")
     return text
+
+
+_located = located
 
 
 def _adapter_folder(name: str, revision: str | None = None) -> Path | None:
@@ -58,11 +69,23 @@ def _adapter_folder(name: str, revision: str | None = None) -> Path | None:
         quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         return cached_file(name, file, revision=revision, **quiet)
 
-    if not Path(name).is_dir() and find("config.json"):
-        return None
+    if is_checkpoint(Path(name)):
+        has_adapter = read_json(Path(name, DESCRIPTION)).get("adapter") or Path(name, PEFT_CONFIG).exists()
+        return Path(name) if has_adapter else None
+    if not Path(name).is_dir():
+        find(FACTS)  # fetches its history
+        if find("config.json"):
+            return None
     if not (find(DESCRIPTION) or find(PEFT_CONFIG)):
         return None
-    wanted = [TENSORS, f"{BASE}/*", "*.json", "*.jinja", "*.txt", "*.model"]  # with the tokenizer
+    wanted = [
+        TENSORS if find(TENSORS) else PEFT_BIN,
+        f"{BASE}/*",
+        "*.json",
+        "*.jinja",
+        "*.txt",
+        "*.model",
+    ]  # with the tokenizer
     return Path(name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted))
 
 
@@ -71,7 +94,7 @@ def is_saved_adapter(model: Any, revision: str | None = None) -> bool:
     if not isinstance(model, str | os.PathLike):
         return False
     with _explained(f"The model {model}"):
-        return _adapter_folder(_located(model), revision) is not None
+        return _adapter_folder(located(model), revision) is not None
 
 
 @contextmanager
@@ -134,8 +157,22 @@ def _quantizing(config: Any, wanted: Mapping[str, Any] | None, device: torch.dev
     return options
 
 
-def _load_whole(name: str, settings: LoadingConfig, device: torch.device | None = None) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+def auto_class(config: Any, *, text_only: bool = False) -> Any:
+    """The class that loads a checkpoint with this config: all of it, or with `text_only` without a vision tower."""
+    import transformers
+
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    has_tower = (
+        config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    if has_tower and not (text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _load_whole(name: str, settings: LoadingConfig, device: torch.device | None, text_only: bool = False) -> Any:
+    from transformers import AutoConfig
 
     kwargs = dict(settings.model_init_kwargs or {})
     kwargs.pop("quantization_config", None)
@@ -144,7 +181,7 @@ def _load_whole(name: str, settings: LoadingConfig, device: torch.device | None 
     config = AutoConfig.from_pretrained(name, **source)
     dtype = DTYPES.get(settings.dtype or "float32") or config.dtype or "auto"
     kwargs = _quantizing(config, _quantization(settings, torch.float32 if dtype == "auto" else dtype), device) | kwargs
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    auto = auto_class(config, text_only=text_only)
     try:
         model, report = auto.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **kwargs)
     except RuntimeError as error:
@@ -159,65 +196,181 @@ def _load_whole(name: str, settings: LoadingConfig, device: torch.device | None 
             "To train those from random values, load it with transformers and pass the model."
         )
     keep_differentiable(model)
-    if not any(hasattr(weight, "ds_id") for weight in model.parameters()):
-        note_weights(model)
     return model
 
 # %% ../../nbs/models/13_loading.ipynb #c12
-def _base_settings(saved: SavedAdapter, settings: LoadingConfig, default: torch.dtype | None) -> LoadingConfig:
-    """How to load the base of an adapter."""
-    kwargs, dtype = dict(settings.model_init_kwargs or {}), default and dtype_name(default)
-    if saved.base_quantization and not _quantization(settings, "auto"):
-        kwargs["quantization_config"] = saved.base_quantization
-    if saved.base_quantization or dtype is None:
-        dtype = saved.base_dtype
-    changes: dict[str, Any] = {"dtype": settings.dtype or dtype, "model_revision": saved.base_revision}
-    return replace(settings, model_init_kwargs=kwargs, **changes)
+@dataclass(frozen=True)
+class _Request:
+    """One call of `load_named`."""
+
+    name: str
+    settings: LoadingConfig
+    default: torch.dtype | None
+    device: torch.device | None
+    base_model: str | None
+
+    def whole(self, name: str, settings: LoadingConfig, text_only: bool) -> Any:
+        if is_checkpoint(Path(name)):
+            return _open_checkpoint(replace(self, name=name, settings=settings, base_model=None))
+        model = _load_whole(name, settings, self.device, text_only)
+        note_origin(model, self.name, self.settings, settings.model_revision)
+        return model
+
+    def base(self, folder: Path, described: Mapping[str, Any], keys: Iterable[str]) -> Any:
+        """The base that `folder` has `described`, and that has tensors like `keys`."""
+        own = str(folder / BASE) if (folder / BASE / "config.json").exists() else None
+        name = self.base_model or own or described.get("base_model")
+        if not name:
+            raise ConfigError(
+                f"{folder} does not say which model it was trained from. Give that model's name as base_model, "
+                f"or give a trainer the model and set adapter_file={str(folder)!r}."
+            )
+        kwargs, dtype = dict(self.settings.model_init_kwargs or {}), self.default and dtype_name(self.default)
+        if described.get("base_quantization") and not _quantization(self.settings, "auto"):
+            kwargs["quantization_config"] = described["base_quantization"]
+        if described.get("base_quantization") or dtype is None:
+            dtype = described.get("base_dtype")
+        revision = described.get("base_revision") if name == described.get("base_model") else None
+        changes: dict[str, Any] = {"dtype": self.settings.dtype or dtype, "model_revision": revision}
+        text_only = "ForCausalLM" in described.get("base_class", "ForCausalLM")
+        with _explained(f"{name}, the base of {folder},"):
+            if not Path(name).exists() and Path(name).is_absolute():
+                raise FileNotFoundError("it is no longer there. Give its new place as base_model.")
+            if _adapter_folder(name := located(name), revision):
+                raise ValueError("it is now an adapter itself.")
+            settings = replace(self.settings, model_init_kwargs=kwargs, **changes)
+            return self.whole(name, settings, text_only and not any("language_model" in key for key in keys))
 
 
-def _base_name(saved: SavedAdapter, folder: Path) -> str:
-    base = str(folder / BASE) if (folder / BASE / "config.json").exists() else saved.base_model
-    if not base:
-        raise ConfigError(
-            f"{folder} holds an adapter for a model that was made in memory. "
-            f"Give a trainer that model, and set adapter_file={str(folder)!r}."
-        )
-    return base
+def _open_adapter(request: _Request, folder: Path) -> Any:
+    saved = read_adapter(folder)
+    base = request.base(folder, saved.base, saved.tensors)
+    if not (folder / DESCRIPTION).exists() and (folder / "tokenizer_config.json").exists():  # as peft does
+        size = len(load_tokenizer(folder, trust_remote_code=request.settings.trust_remote_code))
+        if size > base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(size)
+    seed = read_json(folder / FACTS).get("settings", {}).get("seed", 0)  # some methods draw frozen tensors from it
+    return adapt(base, adapter_file=saved, seed=seed, base_was_chosen=request.base_model is not None)
+
+# %% ../../nbs/models/13_loading.ipynb #c14
+def _from_tensors(request: _Request, tensors: Mapping[str, Tensor]) -> Any:
+    """The model of a checkpoint in which everything trained."""
+    from transformers import AutoConfig
+
+    settings = request.settings
+    config = AutoConfig.from_pretrained(request.name, trust_remote_code=settings.trust_remote_code)
+    with torch.device("meta"):
+        kind = type(auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code))
+    dtype = DTYPES.get(settings.dtype or "") or request.default or torch.float32
+    kwargs = {key: value for key, value in (settings.model_init_kwargs or {}).items() if key != "quantization_config"}
+    kwargs = _quantizing(config, _quantization(settings, dtype), request.device) | kwargs
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=dict(tensors), dtype=dtype, output_loading_info=True, **kwargs
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"it lacks {min(report['missing_keys'])}.")
+    model.name_or_path = model.config.name_or_path = request.name
+    keep_differentiable(model)
+    note_origin(model, request.name, settings, None)
+    return model
 
 
+def _lora_in(tensors: Mapping[str, Tensor], identity: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The peft config of a checkpoint of format 1, which has kept only its numbers and its tensors."""
+    fields = {name[12:]: value for name, value in identity.items() if name.startswith("peft_config.")}
+    if not fields:
+        return None
+    for option, word in (("target_modules", ".lora_"), ("modules_to_save", ".modules_to_save.")):
+        names = {name.partition(word)[0].removeprefix("base_model.model.") for name in tensors if word in name}
+        if names:
+            fields[option] = sorted(names)
+    return fields
+
+
+def _rebuilt(request: _Request, tensors: Mapping[str, Tensor]) -> Any:
+    """A model of the shape that a checkpoint of format 1 has."""
+    folder = Path(request.name)
+    run, identity = folder.parent, read_json(folder / "state.json").get("identity", {})
+    if request.base_model is None and any(run.glob("model/*.safetensors")):
+        return load_named(run / "model", request.settings, request.default, request.device)
+    name = request.base_model or read_json(run / "run.json").get("parameters", {}).get("model")
+    if not name:
+        raise ConfigError(f"{folder} does not say which model it was trained from. Give that as base_model.")
+    text_only = not any("language_model" in key for key in tensors)
+    model = load_named(name, request.settings, request.default, request.device, text_only=text_only)
+    preset = identity.get("adapter")
+    config = None if preset or attached(model) else _lora_in(tensors, identity)
+    masks = sorted(run.glob("fish-mask-*.safetensors")) if preset == "fish" else []
+    stem = masks[0].with_name(masks[0].name.rpartition("-")[0]) if masks else None
+    choice = {name: identity.get(name) for name in ("adapter_file", "train_regex")}
+    return adapt(model, adapter=preset, peft_config=config, seed=identity.get("seed", 0), mask_stem=stem, **choice)
+
+
+def _open_checkpoint(request: _Request) -> Any:
+    folder = Path(request.name)
+    tensors, described = checkpoint_tensors(folder), read_json(folder / DESCRIPTION)
+    if not (folder / FACTS).exists():
+        model = _rebuilt(request, tensors)
+    elif not described:
+        return _from_tensors(request, tensors)
+    else:
+        model = request.base(folder, described, tensors)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in tensors)
+        if request.base_model is None and differs_from(model, described):
+            raise ConfigError(
+                f"{described['base_model']} has other weights now than {folder} was trained from. "
+                "Name the right base as base_model, or this one if you mean it."
+            )
+        if quantization_of(model):
+            raise ConfigError(f"{folder} cannot be quantised as it loads. Export it first, and load that.")
+        model.requires_grad_(True)
+    load_by_name(model, tensors, folder)
+    return model
+
+# %% ../../nbs/models/13_loading.ipynb #c16
 def load_named(
     source: str | os.PathLike[str],
     settings: LoadingConfig,
     default: torch.dtype | None = None,
     device: torch.device | None = None,
+    *,
+    base_model: str | os.PathLike[str] | None = None,
+    text_only: bool = False,
 ) -> Any:
-    """Load a model or an adapter. `default` stands in for an unset `dtype`, and a quantised model goes to `device`."""
-    name = _located(source)
+    """Load a model, an adapter or a checkpoint.
+
+    `default` stands in for an unset `dtype`, and a quantised model goes to `device`.
+    """
+    from transformers import GenerationConfig
+
+    name = located(source)
+    request = _Request(name, settings, default, device, None if base_model is None else os.fspath(base_model))
+    if is_checkpoint(Path(name)) and not is_checkpoint(Path(source).expanduser()):
+        notify(f"{source} has no saved model of its last step, so {Path(name).name} stands for it")
     what = (
-        f"The model {name}" if Path(name).is_dir() else f"There is no folder {name}, and the Hub's model of that name"
+        f"The model {name}" if os.path.isdir(name) else f"There is no folder {name}, and the Hub's model of that name"
     )
     with _explained(what), hushed(), torch.random.fork_rng(devices=[]):
         folder = _adapter_folder(name, settings.model_revision)
-        if folder is None:
-            changes: dict[str, Any] = {"dtype": settings.dtype or (default and dtype_name(default))}
-            used = replace(settings, **changes)
-            model = _load_whole(name, used, device)
+        if folder:
+            model = _open_adapter(request, folder)
+        elif is_checkpoint(folder := Path(name)):
+            model = _open_checkpoint(request)
+        elif base_model is not None:
+            raise ConfigError(f"{name} is a whole model, so base_model has no effect.")
         else:
-            saved = read_adapter(folder)
-            base, used = _base_name(saved, folder), _base_settings(saved, settings, default)
-            with _explained(f"{base}, the base of the adapter in {folder},"):
-                if not Path(base).exists() and Path(base).is_absolute():
-                    raise FileNotFoundError(
-                        "it is no longer there. Give its new place as model, and this as adapter_file."
-                    )
-                if _adapter_folder(base := _located(base), used.model_revision):
-                    raise ValueError("it is now an adapter itself.")
-                model = _load_whole(base, used, device)
-            model = adapt(model, adapter_file=folder)
-    vars(unwrapped(model))["_prefnb_origin"] = Origin(name, settings, used.model_revision)
+            changes: dict[str, Any] = {"dtype": settings.dtype or (default and dtype_name(default))}
+            model = request.whole(name, replace(settings, **changes), text_only)
+            set_history(model, read_history(name, settings.model_revision))
+            return model
+        if (folder / "generation_config.json").exists():
+            unwrapped(model).generation_config = GenerationConfig.from_pretrained(folder)
+    if (folder / FACTS).exists():
+        set_history(model, read_history(str(folder)))
     return model
 
-# %% ../../nbs/models/13_loading.ipynb #c14
+# %% ../../nbs/models/13_loading.ipynb #c18
 def _unmet(model: Any, settings: LoadingConfig, freezes: bool) -> Iterator[str]:
     """The settings that a loaded model does not follow."""
     origin, quantization = origin_of(model), quantization_of(model) or {}
@@ -252,7 +405,7 @@ def accept_loaded(model: Any) -> Any:
     keep_differentiable(model)
     return record.model if (record := attached(model)) and hasattr(model, "peft_config") else model
 
-# %% ../../nbs/models/13_loading.ipynb #c15
+# %% ../../nbs/models/13_loading.ipynb #c19
 def load_model(
     model: Any,
     *,
@@ -263,10 +416,12 @@ def load_model(
     model_init_kwargs: Mapping[str, Any] | None = None,
     load_in_4bit: bool = False,
     load_in_8bit: bool = False,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """A causal or encoder-decoder model, from a name, a folder or a saved adapter. A loaded one passes through.
+    """A causal or encoder-decoder model, from a name, a folder, an adapter or a checkpoint. An object passes through.
 
-    Without `dtype`, a whole model loads in fp32, and the base of an adapter as it was in training.
+    Without `dtype`, a whole model loads in fp32, and the base of an adapter as it was in training. `base_model`
+    says where that base is, if it has moved or changed.
     """
     given: dict[str, Any] = {"dtype": dtype, "model_revision": model_revision, "model_init_kwargs": model_init_kwargs}
     settings = LoadingConfig(
@@ -276,25 +431,32 @@ def load_model(
         model = accept_loaded(model)
         check_followed(model, settings)
         return model
-    loaded = load_named(model, settings)
+    loaded = load_named(model, settings, base_model=base_model)
     return loaded if trainable else loaded.requires_grad_(False)
 
-# %% ../../nbs/models/13_loading.ipynb #c18
+# %% ../../nbs/models/13_loading.ipynb #c22
 def _tokenizer_source(model: Any, revision: str | None) -> tuple[str, str | None]:
     """The name and the revision under which the model's tokenizer lies."""
     if isinstance(model, str | os.PathLike):
-        name = _located(model)
+        name = located(model)
     elif origin := origin_of(model):
         name, revision = origin.name, origin.settings.model_revision
     else:
         name = getattr(model, "name_or_path", "")
     if not name:
         raise ConfigError("The model was made in memory, so its tokenizer is unknown. Pass processing_class.")
+    if is_checkpoint(Path(name)) and not Path(name, "tokenizer_config.json").exists():  # of format 1
+        run = Path(name).parent
+        started_from = read_json(run / "run.json").get("parameters", {}).get("model")
+        source = run / "model" if (run / "model").is_dir() else started_from
+        if not source:
+            raise ValueError(f"{name} has none.")
+        return _tokenizer_source(source, revision)
     folder = _adapter_folder(name, revision)
     if folder is None or (folder / "tokenizer_config.json").exists():
         return str(folder or name), revision
     saved = read_adapter(folder)
-    return saved.base_model or name, saved.base_revision
+    return saved.base_model or name, saved.base["base_revision"]
 
 
 def load_tokenizer(
@@ -315,7 +477,7 @@ def load_tokenizer(
         raise ConfigError(f"There is no tokenizer in {name}. Pass one as processing_class.")
     return tokenizer
 
-# %% ../../nbs/models/13_loading.ipynb #c21
+# %% ../../nbs/models/13_loading.ipynb #c25
 def _rates(module: nn.Module) -> Iterator[tuple[object, str]]:
     """The places from which this module reads a rate of dropout."""
     if isinstance(module, nn.modules.dropout._DropoutNd):

@@ -7,16 +7,22 @@ __all__ = []
 
 # %% ../../nbs/models/10_merging.ipynb #c02
 import copy
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prefnb.errors import ConfigError
+from prefnb.errors import ConfigError, notify
+from prefnb.models.adapter_files import SavedAdapter, describe_adapter, for_changed_base, load_tensors, tensors_of
 from prefnb.models.anatomy import is_peft, plain_name, unwrapped
+from prefnb.models.companions import config_of
 from prefnb.models.computed_weights import store_weights
 from prefnb.models.peft import merge_peft
-from prefnb.models.presets import Attached, attached, seeded
+from prefnb.models.precision import HALF, cast_weights, dtype_name, frozen_dtype
+from prefnb.models.presets import Attached, attach, name_of, seeded
+from prefnb.models.quantization import dequantized, quantization_of, quantized_layers
 
 # %% ../../nbs/models/10_merging.ipynb #c05
 def can_merge(record: Attached) -> bool:
@@ -31,52 +37,92 @@ def can_merge(record: Attached) -> bool:
     return record.preset in ("intrinsic", "fish")
 
 
-def name_of(record: Attached) -> str:
-    """What to call an adapter in a message."""
-    return record.preset or str(record.model.active_peft_config.peft_type.value).lower()
+def _fold_in(record: Attached) -> Any:
+    if is_peft(record.model):
+        try:
+            return merge_peft(record.model)
+        except (NotImplementedError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"peft cannot merge this {name_of(record)} adapter: {error}") from error
+    store_weights(record.model)
+    if record.preset == "intrinsic":
+        del record.model.intrinsic
+    return record.model
+
+# %% ../../nbs/models/10_merging.ipynb #c07
+_ENOUGH = 0.9
 
 
-def merge(record: Attached) -> Any:
-    """Fold the adapter into the weights, in place, and return the plain model."""
+def surviving_share(before: Mapping[str, Tensor], merged: nn.Module, dtype: torch.dtype) -> float:
+    """How much of the matrices' change since `before` is left when they are rounded to `dtype`."""
+    kept = total = 0.0
+    for name, after in merged.named_parameters():
+        if name in before and after.ndim > 1:
+            change = after.detach() - before[name].float()
+            rounded = after.detach().to(dtype).float() - before[name].to(dtype).float()
+            kept, total = kept + float((rounded * change).sum()), total + float(change.square().sum())
+    return kept / total if total else 1.0
+
+
+def merge(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = False) -> Any:
+    """Fold the adapter into the weights, in place, and return the plain model.
+
+    It is in `dtype`, by default that of the frozen weights, unless that loses the tuning and we do not `insist`.
+    """
     if not can_merge(record):
         raise ConfigError(f"The {name_of(record)} adapter cannot be merged: the architecture has no place for it.")
     if any(hasattr(weight, "ds_id") for weight in record.model.parameters()):
         raise ConfigError("A sharded model cannot be merged in place. Save it with merge=True, and load that.")
-    if is_peft(record.model):
-        try:
-            model = merge_peft(record.model)
-        except (NotImplementedError, ValueError) as error:
-            raise ConfigError(f"peft cannot merge this {name_of(record)} adapter: {error}") from error
-    else:
-        store_weights(model := record.model)
-        if record.preset == "intrinsic":
-            del model.intrinsic
+    dtype, before = dtype or frozen_dtype(record.model), {}
+    if dtype in HALF:
+        weights = record.model.cpu().named_parameters(remove_duplicate=False)  # a device may lack the room for fp32
+        before = {plain_name(record.model, name): w.data if w.dtype in HALF else w.data.clone() for name, w in weights}
+    cast_weights(record.model, torch.float32)
+    model = _fold_in(record)
     for holder in (model, record.model):
         vars(holder).pop("_prefnb_adapter", None)
     record.removable = False
+    share = surviving_share(before, model, dtype)
+    if share < _ENOUGH:
+        outcome = "which was asked for" if insist else "so the merged model is in float32"
+        notify(f"only {max(share, 0):.0%} of the tuning survives rounding to {dtype_name(dtype)}, {outcome}")
+    if share >= _ENOUGH or insist:
+        cast_weights(model, dtype)
     return model.requires_grad_(True)
-
-# %% ../../nbs/models/10_merging.ipynb #c08
-def merged_copy(record: Attached) -> Any:
-    """A plain model on the CPU that computes what the adapted one does."""
-    model = record.model
-    on_cpu: dict[int, Any] = {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()}
-    for weight in model.parameters():
-        if type(weight) is nn.Parameter:  # a quantised weight knows best how to copy itself
-            on_cpu[id(weight)] = nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
-    twin = attached(copy.deepcopy(model, on_cpu))
-    assert twin is not None
-    return merge(twin)
 
 # %% ../../nbs/models/10_merging.ipynb #c11
 def base_of(model: Any) -> Any:
-    """The model underneath an adapter, for saving. It shares its weights with `model`."""
-    inner = unwrapped(model)
+    """The model underneath an adapter, for saving. It shares its weights with `model`, unless they are quantised."""
+    inner, layers, config = unwrapped(model), quantized_layers(model), config_of(model)
+    if (quantization := quantization_of(model)) and not layers:
+        raise ConfigError(f"Weights quantised by {quantization.get('quant_method')} cannot be merged or saved again.")
+    config._attn_implementation = "eager"  # which every machine has
     with torch.device("meta"), seeded(0):
-        base = type(inner)(copy.deepcopy(inner.config))
-    base.generation_config = copy.deepcopy(inner.generation_config)
-    tensors: dict[str, Tensor] = {plain_name(model, name): t for name, t in model.state_dict(keep_vars=True).items()}
-    for name in base.state_dict():
+        base = type(inner)(config)
+    base.generation_config = copy.copy(inner.generation_config)
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    tensors: dict[str, Tensor] = {plain_name(model, name): tensor for name, tensor in named}
+    dtype = frozen_dtype(model)
+    for name, layer in layers.items():
+        tensors[plain_name(model, f"{name}.weight")] = nn.Parameter(dequantized(layer).to(dtype), requires_grad=False)
+    for name, _ in [*base.named_parameters(remove_duplicate=False), *base.named_buffers(remove_duplicate=False)]:
+        if name not in tensors:
+            raise ConfigError(f"The model has no {name}, which its architecture needs. Its layers have been changed.")
         home, _, attribute = name.rpartition(".")
         setattr(base.get_submodule(home), attribute, tensors[name])
-    return base
+    return base.eval()
+
+# %% ../../nbs/models/10_merging.ipynb #c14
+def merged_copy(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = False) -> Any:
+    """A plain model on the CPU that computes what the adapted one does."""
+    base = base_of(record.model)
+    copies: dict[Tensor, nn.Parameter] = {}
+    for module in base.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight not in copies:
+                copies[weight] = nn.Parameter(weight.detach().to("cpu", copy=True))
+            module.register_parameter(name, copies[weight])
+    settings = describe_adapter(record)
+    tensors = {key: tensor.detach().cpu() for key, tensor in tensors_of(record).items()}
+    twin = attach(base.cpu(), record.preset, for_changed_base(settings.peft_config), saved=tensors)
+    load_tensors(twin, SavedAdapter(Path("the model"), tensors, record.preset, None, settings.also_trained))
+    return merge(twin, dtype or frozen_dtype(record.model), insist=insist)

@@ -11,9 +11,15 @@ import math
 import platform
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from prefnb.errors import redact
+from prefnb.models.anatomy import unwrapped
+from prefnb.models.history import FACTS, history_of, without_paths
+from prefnb.models.presets import attached, name_of
 
 FORMAT_VERSION = 1
 SIGNATURE = "<!-- written by prefnb -->"
@@ -39,15 +45,29 @@ def _for_json(value: Any) -> Any:
     return value if isinstance(value, int | str | None) else str(value)
 
 
-def facts_of(about: Mapping[str, Any], **model: Any) -> dict[str, Any]:
-    """The content of `prefnb.json`: what is known of the `model`, what is said `about` its run, and versions."""
-    facts: dict[str, Any] = _for_json({**model, **about, "versions": _versions()})
-    return {"format_version": FORMAT_VERSION, **facts}
+def facts_of(model: Any, about: Mapping[str, Any], **form: Any) -> dict[str, Any]:
+    """The content of `prefnb.json`: what is said `about` the run, the model's history, its `form`, and versions."""
+    record = attached(model)
+    own = {"base_model": unwrapped(model).name_or_path or None, "adapter": record and name_of(record)}
+    facts = own | {name: value for name, value in about.items() if value is not None or name not in own}
+    facts |= {**form, "history": asdict(history_of(model).then(facts)), "versions": _versions()}
+    return {"format_version": FORMAT_VERSION, **redact(without_paths(_for_json(facts)))}
+
+
+def write_facts(folder: Path, facts: Mapping[str, Any]) -> None:
+    """Write `prefnb.json`."""
+    (folder / FACTS).write_text(json.dumps(facts, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 # %% ../../nbs/models/14_model_card.ipynb #c07
 _OPENS_WITH = {
-    "whole model": "from transformers import AutoModelFor{kind}\n\nmodel = AutoModelFor{kind}.from_pretrained(folder)",
-    "peft adapter": "from peft import AutoPeftModelFor{kind}\n\nmodel = AutoPeftModelFor{kind}.from_pretrained(folder)",
+    "whole model": "from transformers import {auto}\n\nmodel = {auto}.from_pretrained(folder)",
+    "peft adapter": (
+        "from peft import PeftConfig, PeftModel\nfrom transformers import {auto}, GenerationConfig\n\n"
+        "config = PeftConfig.from_pretrained(folder)\n"
+        "base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision)\n"
+        "base.generation_config = GenerationConfig.from_pretrained(folder)\n"
+        "model = PeftModel.from_pretrained(base, folder)"
+    ),
     "prefnb adapter": "import prefnb\n\nmodel = prefnb.load_model(folder)",
 }
 
@@ -64,20 +84,33 @@ def _table(title: str, rows: Mapping[str, Any]) -> str:
     return "\n".join([f"## {title}", "", "| Name | Value |", "|---|---|", *lines])
 
 
-def card_of(facts: Mapping[str, Any], *, encoder_decoder: bool = False) -> str:
-    """The text of `README.md`."""
-    base, form = facts.get("base_model"), facts["saved_as"]
+def _stages(history: Mapping[str, Any]) -> str:
+    start = _code(history["base"]) if history["base"] else "a model that was made in memory"
+    lines = ["## History", "", f"1. {start}" + (f", at {_code(history['revision'])}" if history["revision"] else "")]
+    for number, stage in enumerate(history["stages"], 2):
+        how = f"a {_code(stage['adapter'])} adapter" if stage["adapter"] else "the weights"
+        data = _code(stage["data_fingerprint"])
+        lines.append(
+            f"{number}. {_code(stage['trainer'])} trained {how} for {stage['steps']} steps, on the data {data}"
+        )
+    return "\n".join(lines)
+
+
+def card_of(facts: Mapping[str, Any], auto: str = "AutoModelForCausalLM") -> str:
+    """The text of `README.md`, for a model that the class `auto` opens."""
+    history, form = facts["history"], facts["saved_as"]
     library = {"whole model": "transformers", "peft adapter": "peft"}.get(form, "prefnb")
     header = [f"library_name: {library}", "tags: [prefnb]"]
-    if base and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and not Path(base).exists():
-        header.append(f"base_model: {json.dumps(base)}")
-    opening = _OPENS_WITH[form].format(kind="Seq2SeqLM" if encoder_decoder else "CausalLM")
+    if history["on_hub"]:
+        header.append(f"base_model: {json.dumps(history['base'])}")
     tables = {name.capitalize(): rows for name, rows in facts.items() if isinstance(rows, dict) and rows}
+    del tables["History"]
     run = {name: value for name, value in facts.items() if not isinstance(value, dict) and name != "format_version"}
     parts = [
         "\n".join(["---", *header, "---", SIGNATURE]),
-        f"# {_code(Path(base).name) if base else 'A model'}, tuned with prefnb",
-        f"This folder holds a {form}. To open it:\n\n```python\n{opening}\n```",
+        f"# {_code(Path(history['base']).name) if history['base'] else 'A model'}, tuned with prefnb",
+        f"This folder holds a {form}. To open it:\n\n```python\n{_OPENS_WITH[form].format(auto=auto)}\n```",
+        _stages(history),
         *(_table(title, rows) for title, rows in {"Run": run, **tables}.items()),
     ]
     return "\n\n".join(parts) + "\n"

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from prefnb.models.quantization import is_quantized, refuse_on_quantized
 from torch import Tensor
 
 from prefnb.errors import ConfigError, did_you_mean
@@ -24,6 +23,7 @@ from prefnb.models.compacter import add_compacters
 from prefnb.models.fish import add_mask, choose_mask
 from prefnb.models.intrinsic import add_subspace
 from prefnb.models.peft import ia3_config, layernorm_config, lora_config, prefix_config, prompt_config, with_peft
+from prefnb.models.quantization import is_quantized, refuse_on_quantized
 
 # %% ../../nbs/models/08_presets.ipynb #c05
 @dataclass(frozen=True)
@@ -68,12 +68,19 @@ class Attached:
     also_trained: list[str] = field(default_factory=list)  # weights of the base model that a regex has freed
     peft_config: Any = None  # as the user gave it
     removable: bool = False  # whether switching it off gives the model as it was last handed over
+    taken_out: dict[str, Tensor] = field(default_factory=dict)  # LoRA's first factors, if they came out of the base
+    bases: Any = None  # and that base, before and after
 
 
 def attached(model: Any) -> Attached | None:
     """The record of the model's adapter, if it has one."""
     found: Attached | None = vars(model).get("_prefnb_adapter")
     return found
+
+
+def name_of(record: Attached) -> str:
+    """What to call an adapter in a message."""
+    return record.preset or str(record.model.active_peft_config.peft_type.value).lower()
 
 
 def keep_record(model: Any, preset: str | None, buffers: Iterable[str] = ()) -> Attached:
@@ -126,7 +133,8 @@ def attach(
     saved, buffers = saved or {}, set(model.buffers())
     with seeded(seed):
         if peft_config is not None or preset in _CONFIGS:
-            return keep_record(with_peft(model, peft_config or _CONFIGS[str(preset)](model)), preset)
+            config = _CONFIGS[str(preset)](model) if peft_config is None else peft_config
+            return keep_record(with_peft(model, config), preset)
         if preset == "intrinsic":
             add_subspace(model, int(saved.get("intrinsic.seed", seed)))
         elif preset == "fish" and saved:

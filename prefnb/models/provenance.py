@@ -7,33 +7,46 @@ __all__ = []
 
 # %% ../../nbs/models/11_provenance.ipynb #c02
 import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from prefnb.models.config import LoadingConfig
-from prefnb.models.quantization import quantized_layers, scales_of
+from safetensors import SafetensorError
+from torch import Tensor
 
 from prefnb.models.anatomy import plain_name, unwrapped
-from prefnb.models.presets import Attached
+from prefnb.models.checkpoint_files import is_checkpoint
+from prefnb.models.config import LoadingConfig
+from prefnb.models.precision import dtype_name, frozen_dtype
+from prefnb.models.presets import Attached, attached
+from prefnb.models.quantization import quantization_of, quantized_layers, scales_of
 
 # %% ../../nbs/models/11_provenance.ipynb #c05
-@dataclass(frozen=True)
-class Origin:
-    """How a model was loaded."""
+def adapter_tensors(record: Attached, *, active_only: bool = False) -> set[str]:
+    """The names of the tensors that belong to the adapter, or to any other that peft keeps on the same model."""
+    model = record.model
+    owners = set(getattr(model, "peft_config", ()))
+    owners = {model.active_adapter} if owners and active_only else owners
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    return {*record.tensors, *record.also_trained, *(name for name in names if owners.intersection(name.split(".")))}
 
-    name: str  # the folder or Hub name that was asked for, which may be an adapter's
-    settings: LoadingConfig
-    base_revision: str | None  # of the whole model
 
-
-def origin_of(model: Any) -> Origin | None:
-    """None for a model that prefnb did not load."""
-    found: Origin | None = vars(unwrapped(model)).get("_prefnb_origin")
-    return found
+def base_tensors(model: Any) -> dict[str, Tensor]:
+    """The weights that neither train nor belong to an adapter, by their plain names."""
+    record = attached(model)
+    held = adapter_tensors(record) if record else {name for name, w in model.named_parameters() if w.requires_grad}
+    tensors = {plain_name(model, name): w.detach() for name, w in model.named_parameters() if name not in held}
+    for name, layer in quantized_layers(model).items():
+        scales = scales_of(layer)
+        tensors[plain_name(model, f"{name}.weight")] = scales[0] if len(scales) == 1 else torch.zeros(1)
+    return tensors
 
 # %% ../../nbs/models/11_provenance.ipynb #c07
-def checksum(weights: Any) -> list[int]:
+def checksum(weights: Iterable[Tensor]) -> list[int]:
     """One number for each tensor, which changes when the tensor does."""
     sums = []
     for weight in weights:
@@ -44,27 +57,153 @@ def checksum(weights: Any) -> list[int]:
     return sums
 
 
-def note_weights(model: Any) -> None:
-    """Look at a model that has no adapter, and remember whether its weights are those that it had at first."""
-    now, notes = sorted(checksum(model.parameters())), vars(model)
-    sharded = any(hasattr(weight, "ds_id") for weight in model.parameters())  # then nothing can be seen from here
-    if notes.setdefault("_prefnb_checksum", now) is not now and (sharded or notes["_prefnb_checksum"] != now):
-        notes["_prefnb_checksum"] = None
+def checksums(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, int]:
+    """The checksum of each tensor, as it is in `dtype`."""
+    return dict(zip(tensors, checksum(tensor.to(dtype) for tensor in tensors.values()), strict=True))
 
-
-def has_moved(model: Any) -> bool:
-    """Whether the weights under the model's adapter are known to differ from those of `model.name_or_path`."""
-    return vars(unwrapped(model)).get("_prefnb_checksum", []) is None
-
-# %% ../../nbs/models/11_provenance.ipynb #c11
-def base_fingerprint(record: Attached) -> str:
-    """A short digest of the model's weights outside the adapter's file."""
-    held, model, digest = {*record.tensors, *record.also_trained}, record.model, hashlib.sha256()
-    frozen = {plain_name(model, name): p.detach() for name, p in model.named_parameters() if name not in held}
-    for name, layer in quantized_layers(model).items():  # unlike the integers, the scales are equal on every device
-        scales = scales_of(layer)
-        frozen[plain_name(model, f"{name}.weight")] = scales[0] if len(scales) == 1 else torch.zeros(1)
-    for _, weight in sorted(frozen.items()):
-        sample = weight.flatten()[:: weight.numel() // 256 | 1]  # an odd stride, so that it is not one column
-        digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
+# %% ../../nbs/models/11_provenance.ipynb #c10
+def fingerprint(tensors: Mapping[str, Tensor], *, matrices: bool = True) -> str:
+    """A short digest of a base's tensors."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(tensors.items()):
+        if matrices or not re.search(r"\.\d+\.", name) or "norm" in name:
+            sample = weight.detach().flatten()[:: weight.numel() // 256 | 1]  # an odd stride: not one column
+            digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def differs_from(model: Any, described: Mapping[str, Any], *, matrices: bool = True) -> bool:
+    """Whether the model's base is known to be another than the one that a saved adapter `described`."""
+    dtypes = {described.get("base_dtype") or "float32", dtype_name(frozen_dtype(model))}
+    if "float16" in dtypes and len(dtypes) > 1:  # it rounds otherwise than bfloat16
+        return False
+    ours, theirs = quantization_of(model) or {}, described.get("base_quantization") or {}
+    alike = ours == theirs and (len(dtypes) == 1 or not ours)
+    if matrices and alike and described.get("base_fingerprint"):
+        return bool(described["base_fingerprint"] != fingerprint(base_tensors(model)))
+    return described.get("base_outline") not in (None, fingerprint(base_tensors(model), matrices=False))
+
+# %% ../../nbs/models/11_provenance.ipynb #c13
+_NO_EFFECT = re.compile(r"_.*|.*(token_id|drop|dtype|version|quantization).*|use_cache|architectures|output_.*|.*_dict")
+
+
+def _deciding(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a config that change what a model computes."""
+    kept = {name: value for name, value in config.items() if not _NO_EFFECT.fullmatch(str(name))}
+    return {
+        name: _deciding(vars(value)) if hasattr(value, "sub_configs") else repr(value) for name, value in kept.items()
+    }
+
+
+def _file_times(name: str) -> list[tuple[str, int]]:
+    files = [*Path(name).glob("*model*.*"), *Path(name).glob("config.json")]
+    return sorted((file.name, file.stat().st_mtime_ns) for file in files if file.exists())
+
+
+@dataclass(frozen=True)
+class Base:
+    """The frozen part of a model, as it was at one moment."""
+
+    kind: Any
+    name: str | None
+    revision: str | None
+    dtype: torch.dtype
+    quantization: dict[str, Any] | None
+    config: dict[str, Any]
+    sums: dict[str, int] | None  # None if the weights are sharded
+    fingerprints: tuple[str | None, str | None]
+    origin: "Origin | None"
+
+    @classmethod
+    def under(cls, model: Any, tensors: Mapping[str, Tensor] | None = None) -> Self:
+        inner, origin, dtype = unwrapped(model), origin_of(model), frozen_dtype(model)
+        name = str(Path(inner.name_or_path).resolve()) if os.path.isdir(inner.name_or_path) else inner.name_or_path
+        tensors = base_tensors(model) if tensors is None else tensors
+        whole = not any(hasattr(weight, "ds_id") for weight in model.parameters())
+        configs = getattr(model, "peft_config", {}).values()
+        revision = origin.base_revision if origin else next((config.revision for config in configs), None)
+        return cls(
+            kind=type(inner),
+            name=name or None,
+            revision=None if os.path.isdir(name) else revision,
+            dtype=dtype,
+            quantization=quantization_of(model),
+            config=_deciding(vars(inner.config)),
+            sums=checksums(tensors, dtype) if whole else None,
+            fingerprints=(fingerprint(tensors), fingerprint(tensors, matrices=False)) if whole else (None, None),
+            origin=origin,
+        )
+
+    @classmethod
+    def whole(cls, plain: Any) -> Self:
+        """All of a model that was just loaded."""
+        return cls.under(plain, base_tensors(plain) | {n: w for n, w in plain.named_parameters() if w.requires_grad})
+
+    def is_part_of(self, other: "Base") -> bool:
+        """Whether `other` has these weights, and this config."""
+        if any(self.config.get(name) != value for name, value in other.config.items()):
+            return False
+        if self.sums is None or other.sums is None:
+            return other.sums is None
+        return self.sums.items() <= other.sums.items()
+
+    def is_at_its_name(self) -> bool:
+        """Whether loading `name` gives this base, and can be expected to."""
+        if self.name is None:
+            return False
+        folder, origin = Path(self.name), self.origin
+        if is_checkpoint(folder) or (folder.name == "base" and (folder.parent / "adapter.json").exists()):
+            return False
+        if origin and origin.base and origin.files == _file_times(self.name) and self.is_part_of(origin.base):
+            return True
+        try:
+            return self.is_part_of(Base.whole(self._loaded_again()))
+        except (OSError, ValueError, RuntimeError, ImportError, SafetensorError):
+            return False
+
+    def _loaded_again(self) -> Any:
+        from transformers.quantizers.auto import AutoQuantizationConfig
+
+        source: dict[str, Any] = {"revision": self.revision, "local_files_only": True}
+        stored = self.kind.config_class.get_config_dict(self.name, **source)[0]
+        if self.quantization and not stored.get("quantization_config"):
+            source |= {"quantization_config": AutoQuantizationConfig.from_dict(self.quantization), "device_map": "cpu"}
+        with torch.random.fork_rng(devices=[]):
+            return self.kind.from_pretrained(self.name, dtype=self.dtype, **source)
+
+    def description(self, saved_at: str | None = None) -> dict[str, Any]:
+        """What an adapter's folder says of its base, which may have been `saved_at` a new place."""
+        return {
+            "base_model": saved_at or self.name,
+            "base_revision": None if saved_at else self.revision,
+            "base_class": self.kind.__name__,
+            "base_dtype": dtype_name(self.dtype),
+            "base_quantization": self.quantization,
+            "base_fingerprint": None if saved_at and self.quantization else self.fingerprints[0],
+            "base_outline": self.fingerprints[1],
+        }
+
+# %% ../../nbs/models/11_provenance.ipynb #c14
+@dataclass(frozen=True)
+class Origin:
+    """How prefnb loaded a model."""
+
+    name: str  # the folder or Hub name that was asked for, which may be an adapter's
+    settings: LoadingConfig
+    base_revision: str | None
+    base: Base | None  # as its files gave it; None if the settings changed its config
+    files: list[tuple[str, int]]
+
+
+def origin_of(model: Any) -> Origin | None:
+    """None for a model that prefnb did not load."""
+    found: Origin | None = vars(unwrapped(model)).get("_prefnb_origin")
+    return found
+
+
+def note_origin(plain: Any, name: str, settings: LoadingConfig, base_revision: str | None) -> None:
+    """Tell a model that was just loaded how that was done."""
+    base = Base.whole(plain)
+    overridden = base.config.keys() & (settings.model_init_kwargs or {}).keys()
+    files = _file_times(base.name) if base.name else []
+    vars(plain)["_prefnb_origin"] = Origin(name, settings, base_revision, None if overridden else base, files)

@@ -6,113 +6,128 @@
 __all__ = []
 
 # %% ../../nbs/models/15_saving.ipynb #c02
-import json
+import copy
 import os
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from torch import Tensor
 
+from prefnb.disk import Outputs
 from prefnb.errors import ConfigError, notify
 from prefnb.models import merging
 from prefnb.models.adapter_files import write_adapter
 from prefnb.models.adapters import adapter_on
-from prefnb.models.anatomy import is_peft, unwrapped
+from prefnb.models.anatomy import is_peft, tower_modules, unwrapped
+from prefnb.models.checkpoint_files import is_checkpoint, read_json
+from prefnb.models.companions import config_of, stop_tokens, write_generation_config, write_tokenizer
+from prefnb.models.history import FACTS
 from prefnb.models.loading import BASE, hushed
-from prefnb.models.model_card import SIGNATURE, card_of, facts_of
-from prefnb.models.presets import Attached
-from prefnb.models.provenance import base_fingerprint, has_moved
-
-FACTS = "prefnb.json"
+from prefnb.models.model_card import SIGNATURE, card_of, facts_of, write_facts
+from prefnb.models.precision import frozen_dtype
+from prefnb.models.presets import Attached, name_of
+from prefnb.models.provenance import Base
+from prefnb.models.quantization import is_quantized
 
 # %% ../../nbs/models/15_saving.ipynb #c05
+_LEFT_BY_LOADING = ("_weight_conversions", "_hf_peft_config_loaded", "hf_device_map", "hf_quantizer")
+
+
+def _state_in(model: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The model's tensors with its weights in `dtype`. What is tied in the model and in its config stays tied."""
+    cast = {w: w.detach() if dtype in (None, w.dtype) else w.detach().to("cpu", dtype) for w in model.parameters()}
+    state = {name: cast.get(tensor, tensor.detach()) for name, tensor in model.state_dict(keep_vars=True).items()}
+    if not getattr(model.config, "tie_word_embeddings", True):
+        seen: set[Tensor] = set()
+        for name, tensor in state.items():
+            state[name] = tensor.clone() if tensor in seen else tensor
+            seen.add(tensor)
+    return state
+
+
+def write_whole(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Write a plain model as `transformers` does, with its weights in `dtype` or as they are."""
+    from transformers import GenerationConfig
+
+    stand_in = copy.copy(model)
+    for name in _LEFT_BY_LOADING:
+        vars(stand_in).pop(name, None)
+    stand_in.config, stand_in.generation_config = config_of(model), GenerationConfig()
+    stand_in.save_pretrained(folder, state_dict=_state_in(model, dtype))
+    config = stand_in.config
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype or frozen_dtype(model)
+    config.save_pretrained(folder)
+    write_generation_config(model, tokenizer, folder)
+
+# %% ../../nbs/models/15_saving.ipynb #c07
+def _write_with_base(record: Attached, tokenizer: Any, draft: Path, folder: Path, dtype: torch.dtype | None) -> None:
+    model, base = record.model, Base.under(record.model)
+    if record.bases and base.is_part_of(record.bases[1]):  # as PiSSA left it, so the one before it will do
+        original = record.bases[0]
+        named, description = original.is_at_its_name(), original.description() | {"base_fingerprint": None}
+        description["base_outline"] = base.fingerprints[1]
+    else:
+        named, description = not record.bases and base.is_at_its_name(), base.description()
+    if not named:
+        write_whole(merging.base_of(model), tokenizer, draft / BASE)
+        description = base.description(str(folder / BASE))
+        notify(f"the model under the adapter exists nowhere else, so it is saved too, in {folder / BASE}")
+    elif missing := set(stop_tokens(model, tokenizer)) - set(stop_tokens(model, None)):
+        ends = " and ".join(tokenizer.convert_ids_to_tokens(sorted(missing)))
+        notify(f"the base does not stop at {ends}: use the adapter's generation_config.json with peft, or merge")
+    write_adapter(record, draft, description, rebased=not named, dtype=dtype)
+    write_generation_config(model, tokenizer, draft)
+
+# %% ../../nbs/models/15_saving.ipynb #c09
 _OF_A_MODEL = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter(_config)?\.json|adapter_model\.safetensors"
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter(_config)?\.json"
+    r"|adapter_model\.(safetensors|bin)|generation_config\.json|(video_)?(pre)?processor_config\.json"
+)
+_OF_A_TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|vocab\.(json|txt)|merges\.txt|tekken\.json"
+    r"|special_tokens_map\.json|added_tokens\.json|chat_template\.(jinja|json)|additional_chat_templates"
 )
 
 
-def _written_before(folder: Path) -> set[str]:
-    """The names that an earlier save put in `folder`."""
-    try:
-        return set(json.loads((folder / FACTS).read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
+def _stale_in(folder: Path, *, with_tokenizer: bool) -> set[str]:
+    """The entries of `folder` that belong to the model that it holds now."""
+    names = set(os.listdir(folder)) if folder.is_dir() else set()
+    stale = {
+        name for name in names if _OF_A_MODEL.fullmatch(name) or (with_tokenizer and _OF_A_TOKENIZER.fullmatch(name))
+    }
+    stale |= {"config.json"} if "model_type" in read_json(folder / "config.json") else set()
+    return stale | {BASE}.intersection(read_json(folder / FACTS).get("files", ()))
 
 
-def _move_in(draft: Path, folder: Path, trash: Path) -> None:
-    ours, present, new = _written_before(folder), set(os.listdir(folder)), set(os.listdir(draft))
-    for name in present:
-        if (name not in new and (name in ours or _OF_A_MODEL.fullmatch(name))) or (
-            name in new and (draft / name).is_dir()
-        ):
-            os.replace(folder / name, trash / name)
-    for name in sorted(new, key=lambda name: name == FACTS):
-        os.replace(draft / name, folder / name)
-
-
-@contextmanager
-def _all_or_nothing(folder: Path) -> Iterator[Path]:
-    """A draft folder, whose content is in `folder` when the block ends without an error."""
-    present = set(os.listdir(folder)) if folder.exists() else set()
-    swap = present <= _written_before(folder) and folder != Path.cwd() and not folder.is_mount()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.draft-", dir=folder.parent if swap else folder) as work:
-        draft, trash = Path(work, "new"), Path(work, "old")
-        draft.mkdir()
-        yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
-        if not swap:
-            trash.mkdir()
-            return _move_in(draft, folder, trash)
-        try:
-            if folder.exists():
-                os.replace(folder, trash)
-            os.replace(draft, folder)
-        finally:
-            if trash.exists() and not folder.exists():
-                os.replace(trash, folder)
-
-# %% ../../nbs/models/15_saving.ipynb #c08
-def _base_is_elsewhere(model: Any, folder: Path) -> bool:
-    """Whether the model's name will still lead to its base after saving to `folder`."""
-    name = unwrapped(model).name_or_path
-    if has_moved(model) or (name and Path(name).resolve() == folder / BASE):
-        return False
-    try:
-        original = type(model.config).from_pretrained(name, local_files_only=True) if name else model.config
-    except (OSError, ValueError):
-        return not Path(name).is_absolute()  # a folder that has gone, or a name that is not in the local cache
-    return bool(original.get_text_config().vocab_size == model.config.get_text_config().vocab_size)
-
-
-def _write_with_base(record: Attached, draft: Path, folder: Path) -> None:
-    model, base = record.model, unwrapped(record.model).name_or_path or None
-    base = str(Path(base).resolve()) if base and Path(base).is_dir() else base
-    if base == str(folder):
-        raise ConfigError(f"{folder} holds the base of this adapter. Save to another folder, or with merge=True.")
-    settings = {}
-    if not _base_is_elsewhere(model, folder):
-        base, settings = str(folder / BASE), {"init_lora_weights": True}  # PiSSA must not rewrite this base again
-        merging.base_of(model).save_pretrained(draft / BASE)
-        notify(f"the model under the adapter exists nowhere else, so it is saved too, in {base}")
-    elif base is None:
-        notify("the model under the adapter was made in memory and is not saved; open the adapter with adapter_file")
-    write_adapter(record, draft, base, base_fingerprint(record), **settings)
-
-# %% ../../nbs/models/15_saving.ipynb #c10
-def _write_card(draft: Path, folder: Path, facts: dict[str, Any], encoder_decoder: bool) -> None:
+def _write_card(draft: Path, folder: Path, facts: dict[str, Any], model: Any) -> None:
     readme = folder / "README.md"
     taken = readme.exists() and SIGNATURE.encode() not in readme.read_bytes()
-    card = card_of(facts, encoder_decoder=encoder_decoder)
-    (draft / ("MODEL_CARD.md" if taken else "README.md")).write_text(card, encoding="utf-8")
-    facts = {**facts, "files": sorted([*os.listdir(draft), FACTS])}
-    (draft / FACTS).write_text(json.dumps(facts, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    kind = "Seq2SeqLM" if model.config.is_encoder_decoder else "ImageTextToText" if tower_modules(model) else "CausalLM"
+    (draft / ("MODEL_CARD.md" if taken else "README.md")).write_text(card_of(facts, f"AutoModelFor{kind}"), "utf-8")
+    write_facts(draft, {**facts, "files": sorted([*os.listdir(draft), FACTS])})
+
+
+def _check_target(folder: Path, record: Attached | None, merge: bool) -> None:
+    if folder.is_file():
+        raise ConfigError(f"{folder} is a file. A model is saved as a folder.")
+    if is_checkpoint(folder):
+        raise ConfigError(f"{folder} is a checkpoint, which already opens as a model. Save to another folder.")
+    if record and merge and not merging.can_merge(record):
+        raise ConfigError(f"The {name_of(record)} adapter cannot be merged. Save it with merge=False.")
+    base = unwrapped(record.model).name_or_path if record and not merge else None
+    if base and Path(base).resolve() == folder:
+        raise ConfigError(f"{folder} holds the base of this adapter. Save to another folder, or with merge=True.")
+
+
+def _precision_of(settings: Mapping[str, Any]) -> torch.dtype | None:
+    """The half precision in which a run with these settings multiplied, if it did."""
+    return torch.float16 if settings.get("fp16") else torch.bfloat16 if settings.get("bf16") else None
 
 
 def save_model(
@@ -121,28 +136,26 @@ def save_model(
     folder: str | os.PathLike[str],
     *,
     merge: bool = False,
+    dtype: torch.dtype | None = None,
     about: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Save the model or its adapter, the tokenizer and a card that tells `about` the run. Returns the folder."""
-    folder, record, inner = Path(folder).expanduser().resolve(), adapter_on(model), unwrapped(model)
-    if folder.is_file():
-        raise ConfigError(f"{folder} is a file. A model is saved as a folder.")
-    if record and merge and not merging.can_merge(record):
-        raise ConfigError(f"The {merging.name_of(record)} adapter cannot be merged. Save it with merge=False.")
+    """Save the model or its adapter, the tokenizer and a card that tells `about` the run. Returns the folder.
+
+    The model must be whole. Without `dtype`, whole weights are saved in the precision of the run.
+    """
+    folder, record, about = Path(folder).expanduser().resolve(), adapter_on(model), about or {}
+    _check_target(folder, record, merge)
+    inner, precision = unwrapped(model), dtype or _precision_of(about.get("settings", {}))
     form = "whole model" if merge or not record else "peft adapter" if is_peft(record.model) else "prefnb adapter"
-    origin = {"base_model": inner.name_or_path or None, "adapter": record and merging.name_of(record)}
-    about = {name: value for name, value in (about or {}).items() if value is not None or name not in origin}
-    try:
-        with hushed(), _all_or_nothing(folder) as draft:
-            if record is None:
-                inner.save_pretrained(draft)
-            elif merge:
-                merging.merged_copy(record).save_pretrained(draft)
-            else:
-                _write_with_base(record, draft, folder)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-            _write_card(draft, folder, facts_of(about, **origin, saved_as=form), inner.config.is_encoder_decoder)
-    except SafetensorError as error:  # how safetensors reports a full disk
-        raise OSError(f"The model could not be written to {folder}, which is as it was: {error}") from error
+    outputs = Outputs(folder, "model", about.get("run") or uuid.uuid4().hex, about.get("steps") or 0)
+    stale = _stale_in(folder, with_tokenizer=tokenizer is not None)
+    with hushed(), outputs.writing(stale.__contains__) as draft:
+        if record is None:
+            write_whole(merging.base_of(inner) if is_quantized(inner) else inner, tokenizer, draft, precision)
+        elif merge:
+            write_whole(merging.merged_copy(record, precision, insist=dtype is not None), tokenizer, draft)
+        else:
+            _write_with_base(record, tokenizer, draft, folder, dtype)
+        write_tokenizer(model, tokenizer, draft)
+        _write_card(draft, folder, facts_of(record.model if record else inner, about, saved_as=form), inner)
     return folder

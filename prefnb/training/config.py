@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from prefnb.models.config import ModelConfig
 
 from prefnb.data.config import DataConfig
 from prefnb.distributed.config import DeviceConfig
 from prefnb.errors import ConfigError, did_you_mean
+from prefnb.models.config import ModelConfig
 from prefnb.models.presets import PRESETS
 from prefnb.settings import Settings, setting
 from prefnb.training.optimizers import OptimizerConfig

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from prefnb.data.examples import Ids
+from prefnb.models.companions import stop_tokens
 
 _BATCH = 8
 
 # %% ../../nbs/training/12_generating.ipynb #c04
 def generate(model: Any, tokenizer: Any, prompts: Sequence[Ids], max_new_tokens: int) -> list[str]:
     """The model's greedy answer to each prompt, without special tokens."""
-    own = model.generation_config.eos_token_id
-    ends = [end for end in [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id] if end is not None]
+    ends = stop_tokens(model, tokenizer)
     pad = next(token for token in [tokenizer.pad_token_id, *ends, 0] if token is not None)
     options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
     causal, answers, was_training = not model.config.is_encoder_decoder, [], model.training

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/10_policy.ipynb #c02
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -26,14 +27,19 @@ from prefnb.distributed.sharded import whole_parameters
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import adapt, check_choice
+from prefnb.models.anatomy import tower_modules, unwrapped
+from prefnb.models.checkpoint_files import is_checkpoint
 from prefnb.models.config import LoadingConfig, ModelConfig
+from prefnb.models.describing import Description, untrained_names
 from prefnb.models.loading import (
+    BASE,
     accept_loaded,
     adapter_dropout,
     check_followed,
     is_saved_adapter,
     load_named,
     load_tokenizer,
+    located,
     without_dropout,
 )
 from prefnb.models.peft import check_trainable, reads_weights
@@ -98,12 +104,13 @@ class Loaded:
         self.model = accept_loaded(source) if self.name is None else self._load(self.name, dtype)
         _check_placement(self.model, args)
 
-    def _load(self, name: str, dtype: torch.dtype) -> Any:
+    def _load(self, name: str, dtype: torch.dtype, *, text_only: bool = False) -> Any:
         if _quantizes(self.settings):
             _check_quantizable(self.args)
         whole = self.needs_weights or is_saved_adapter(name, self.settings.model_revision)
+        whole = whole or is_checkpoint(Path(located(name)))
         with nullcontext() if whole else loading(self.args):
-            return load_named(name, self.settings, dtype, devices.pick_device())
+            return load_named(name, self.settings, dtype, devices.pick_device(), text_only=text_only)
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -158,7 +165,7 @@ class Policy(Loaded):
     def tokenizer(self, given: Any = None) -> Any:
         """The tokenizer `given`, or else the model's."""
         source = {name: getattr(self.args, name) for name in ("trust_remote_code", "model_revision")}
-        return load_tokenizer(self.name or self.model, given, **source)
+        return load_tokenizer(self.model, given, **source)
 
     def adapt(self, example_losses: ExampleLosses, data: Sequence[object]) -> None:
         """Attach the adapter and upcast what trains. `fish` needs `example_losses`, which `data` identifies."""
@@ -205,26 +212,49 @@ class Policy(Loaded):
             cast_weights(reference.model, dtype)
         return reference
 
+    def start(self, probe: Sequence[Tokenized], make_optimizer: MakeOptimizer | None = None) -> Engine:
+        names = untrained_names(self.model)
+        tensors = itertools.chain(whole_parameters(self.model), self.model.named_buffers()) if names else ()
+        untrained = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if name in names}
+        self._description = Description(self.model, untrained)  # while the model is whole
+        return super().start(probe, make_optimizer)
+
+    def describe(
+        self, engine: Engine, tokenizer: Any, about: Mapping[str, Any], previous: Path | None
+    ) -> Callable[[Path], None]:
+        """A function that makes the draft of a checkpoint open as a model. Every rank must ask for it."""
+        base: Any = None
+        if ranks.from_main(lambda: self._description.needs_base):
+            linkable = ranks.from_main(lambda: previous is not None and (previous / BASE / "config.json").exists())
+            base = previous / BASE if previous and linkable else engine.whole_model()
+        return partial(self._description.write, tokenizer=tokenizer, about=about, base=base)
+
     @property
-    def form(self) -> dict[str, str]:
+    def form(self) -> dict[str, str | bool]:
         """How the model is held, for a run's identity."""
-        return {"frozen_dtype": dtype_name(frozen_dtype(self.model))}
+        towers = tower_modules(unwrapped(self.model))
+        trains = any(weight.requires_grad for module in towers for weight in module.parameters(recurse=False))
+        return {"frozen_dtype": dtype_name(frozen_dtype(self.model)), "frozen_tower": bool(towers) and not trains}
 
     def restore_form(self, identity: Mapping[str, Any]) -> bool:
         """Hold the model as the run with `identity` did, if defaults have changed since. Returns whether they had."""
-        began_wide = identity.get("frozen_dtype", "float32") == "float32"
-        if not began_wide or frozen_dtype(self.model) not in HALF or self.args.dtype or is_quantized(self.model):
-            return False
-        if self.name is not None:
-            self.model = self._load(self.name, torch.float32)
+        began_wide = identity.get("frozen_dtype", "float32") == "float32" and not self.args.dtype
+        widen = began_wide and frozen_dtype(self.model) in HALF and not is_quantized(self.model)
+        thaw = bool(self.form["frozen_tower"]) and not identity.get("frozen_tower")  # it was left out, or trained
+        if self.name is not None and (widen or thaw):
+            dtype = torch.float32 if began_wide else frozen_dtype(self.model)
+            self.model = self._load(self.name, dtype, text_only=thaw)
             self._adapt_again()
-        elif rounding_hooks(self.model):
-            cast_weights(self.model.float(), torch.float32)  # training a layer of its own made all of it fp32
-        else:
+        elif widen and rounding_hooks(self.model):  # training one of its own layers made all of it fp32
+            cast_weights(self.model.float(), torch.float32)
+        elif not thaw:
             return False
+        if thaw and not attached(self.model) and not self.args.train_regex:
+            for module in tower_modules(self.model):
+                module.requires_grad_(True)
         for name in ("digests", "fingerprint"):
             vars(self).pop(name, None)
-        notify("the run began with its frozen weights in fp32, and goes on so")
+        notify("the model is held as it was when the run began, " + ("in fp32" if widen else "with no frozen tower"))
         return True
 
 # %% ../../nbs/training/10_policy.ipynb #c15

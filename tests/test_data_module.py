@@ -68,8 +68,9 @@ def loss_and_gradient(model, batches):
         {},
         {"micro_batch_size": 4, "pad_to_max_length": True, "max_length": 24},
         {"packed_sequence_size": 48},
+        {"packed_sequence_size": 48, "padding_free": True},
         {"packed_sequence_size": 48, "micro_batch_size": 2, "pad_cu_seqlens": True},
-        {"packed_sequence_size": 48, "micro_batch_size": 1, "world_size": 4},
+        {"packed_sequence_size": 48, "micro_batch_size": 1, "world_size": 4, "padding_free": True},
     ],
 )
 def test_a_step_has_the_models_own_loss_however_it_is_laid_out(tokenizer, settings):
@@ -93,7 +94,9 @@ def test_a_step_has_the_models_own_loss_however_it_is_laid_out(tokenizer, settin
 
 @pytest.mark.parametrize("constant", [False, True])
 def test_packed_batches(tokenizer, constant):
-    data = DataModule(ROWS, tokenizer, packed_sequence_size=40, global_batch_size=4, pad_cu_seqlens=constant)
+    data = DataModule(
+        ROWS, tokenizer, model=tiny_model(), packed_sequence_size=40, global_batch_size=4, pad_cu_seqlens=constant
+    )
     batches = list(data.train_dataloader())
     for batch in batches:
         bounds, positions = batch["cu_seqlens"], batch["position_ids"][0]
@@ -103,6 +106,53 @@ def test_packed_batches(tokenizer, constant):
     shapes = {(batch["input_ids"].shape, batch["cu_seqlens"].shape, batch["max_seqlen"]) for batch in batches}
     assert (len(shapes) == 1) == constant
     assert sorted(row for batch in batches for row in batch.rows) == list(range(30))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba", "bloom"])
+def test_packs_stay_apart_on_every_model(tokenizer, kind):
+    model, losses = tiny_model(kind, initializer_range=0.3), []
+    packing = {"packed_sequence_size": 128, "global_batch_size": 1}
+    for settings in ({"global_batch_size": 4}, packing, packing | {"model": model}):
+        [batch] = DataModule(ROWS[:4], tokenizer, **settings).train_dataloader()
+        losses.append(model(**batch).loss.item())
+    assert losses == pytest.approx(losses[:1] * 3, rel=1e-5) and ("cu_seqlens" in batch) == (kind == "llama")
+    if kind != "llama":
+        with pytest.raises(ConfigError, match="read each other"):
+            DataModule(ROWS, tokenizer, model=model, pad_cu_seqlens=True, **packing)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_and_resumes_on_the_same_batches(tokenizer, tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Data(DataModule, lightning.LightningDataModule):
+        pass
+
+    class Tuning(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.rows = tiny_model(), []
+
+        def training_step(self, batch):
+            self.rows.append(batch.rows)
+            return self.model(**batch).loss
+
+        def validation_step(self, batch):
+            self.log("loss", self.model(**batch).loss, batch_size=batch["num_items_in_batch"])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(validation=None, checkpoint=None):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer, tuning = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[saving], **quiet), Tuning()
+        trainer.fit(tuning, datamodule=Data(ROWS, tokenizer, validation=validation), ckpt_path=checkpoint)
+        return tuning.rows
+
+    loader = DataModule(ROWS, tokenizer).train_dataloader()
+    expected = [batch.rows for _ in range(2) for batch in loader]
+    assert fit(validation=ROWS[:2]) == expected and fit(checkpoint=tmp_path / "step=3.ckpt") == expected[3:]
 
 
 def test_an_example_longer_than_a_pack_is_cut_and_reported(tokenizer, caplog):

@@ -1,16 +1,24 @@
 """The seam, special tokens, turns and truncation, on a byte-level BPE and on SentencePiece."""
 
+import importlib.util
 import io
+import os
 import random
+import re
+import tracemalloc
 from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
+from prefnb.data import encoding
 from prefnb.data.config import DataConfig, SupervisedDataConfig
 from prefnb.data.examples import Example
-from prefnb.data.store import prepare
+from prefnb.data.store import has_fingerprint, prepare
 from prefnb.data.tokenizing import Tokenizing, show
+from prefnb.data.turns import strand_of
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_tokenizer
 
@@ -87,7 +95,6 @@ def test_messages_equal_the_chat_template(tokenizer):
     draw, tokenize = random.Random(2), Tokenizing(tokenizer, DataConfig())
     for _ in range(100):
         asked = [says(role, text(draw)) for role in (["user", "assistant"] * 3)[: draw.choice([1, 3, 5])]]
-        asked[0]["content"] += draw.choice(["", "", tokenizer.eos_token + " is", tokenizer.eos_token * 2])
         example = pair(asked, *([says("assistant", text(draw))] for _ in range(2)))
         tokens = tokenize(example)
         alone = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
@@ -169,7 +176,8 @@ def test_each_turn_follows_what_it_would_see_at_inference():
 
 def test_tool_calls_are_scored_under_a_template_that_knows_none(caplog):
     tokenizer = tiny_tokenizer()
-    [tokens] = prepare([{"messages": AGENT, "tools": TOOLS}], tokenizer, DataConfig(), job="sft")
+    chat = [{key: value for key, value in message.items() if key != "reasoning_content"} for message in AGENT]
+    [tokens] = prepare([{"messages": chat, "tools": TOOLS}], tokenizer, DataConfig(), job="sft")
     [scored] = scored_text(tokenizer, tokens)
     assert scored == '{"name": "add", "arguments": {"a": 2}}<|im_end|>\nfour<|im_end|>\nbye<|im_end|>\n'
     assert "tool calls that the chat template cannot write" in caplog.text and "tool definitions" in caplog.text
@@ -204,6 +212,9 @@ def test_truncation_keeps_the_frame_the_question_and_a_token_of_each_answer(toke
         longest = len(full.prompt) + max(map(len, full.answers))
         assert len(tokens.prompt) + max(map(len, tokens.answers)) == min(limit, longest)
         assert limits[limit].noticed["cut"] == (longest > limit)
+        if limits[limit].noticed["cut_start"]:
+            assert tokens.answers[0].tolist() != tokens.answers[1].tolist()
+            continue
         for answer, scored, uncut in zip(tokens.answers, tokens.scored, full.answers, strict=True):
             assert scored.any() and answer.tolist() == uncut[: len(answer)].tolist()
             assert len(answer) >= len(uncut) - is_chat or tokenizer.eos_token_id not in answer
@@ -274,6 +285,199 @@ def test_messages_for_an_encoder_end_with_its_end_token_even_when_cut():
     [tokens] = prepare([{"messages": chat}], tokenizer, config, job="sft", encoder_decoder=True)
     assert len(tokens.prompt) == 24 and tokenizer.decode(tokens.prompt).endswith("\n\nAssistant:<|im_end|>")
     assert scored_text(tokenizer, tokens) == ["Yes<|im_end|>"]
+
+
+def stock_templates():
+    """Every chat template that the installed TRL ships, but for its own variants for training."""
+    trl = importlib.util.find_spec("trl")
+    paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja")) if trl else []
+    return [path for path in paths if "training" not in path.name]
+
+
+def generated_chat(draw):
+    """Each part is one word that says what it is: SYSTEM0, USER1, THOUGHT2, CALL2, RESULT3, REPLY4."""
+    chat = [says("system", "SYSTEM0")] * draw.randrange(2)
+
+    def answer(**parts):
+        thought = f"THOUGHT{len(chat)}"
+        if draw.random() < 0.25:
+            parts["reasoning_content"] = thought
+        elif draw.random() < 0.25 and parts["content"]:
+            parts["content"] = f"<think>\n{thought}\n</think>\n\n{parts['content']}"
+        return {"role": "assistant", **parts}
+
+    for _ in range(draw.randint(1, 3)):
+        chat.append(says("user", f"USER{len(chat)}"))
+        if draw.random() < 0.4:
+            call = {"type": "function", "function": {"name": f"CALL{len(chat)}", "arguments": {"city": "Oslo"}}}
+            chat.append(answer(content="", tool_calls=[call]))
+            chat.append(says("tool", f"RESULT{len(chat)}"))
+        chat.append(answer(content=f"REPLY{len(chat)}"))
+    return chat
+
+
+def parts_in(text, kinds):
+    return re.findall(rf"(?:{kinds})\d+", str(text))
+
+
+@pytest.fixture(scope="module")
+def marker_tokenizer():
+    """One that knows the turn markers of all stock templates."""
+    tokenizer, sources = tiny_tokenizer(), "".join(path.read_text("utf-8") for path in stock_templates())
+    markers = re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]", sources)
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_tokens(sorted(set(markers)), special_tokens=True)
+    return tokenizer
+
+
+@pytest.mark.parametrize("path", stock_templates(), ids=lambda path: path.stem)
+def test_under_any_template_the_assistant_is_scored_after_what_it_would_see(path, marker_tokenizer):
+    tokenizer, draw = marker_tokenizer, random.Random(path.stem)
+    tokenizer.chat_template = path.read_text("utf-8")
+    tokenize, taken = Tokenizing(tokenizer, DataConfig(max_length=None)), 0
+    takes_text = "USER" in tokenizer.apply_chat_template([says("user", "USER")], tokenize=False)  # else only parts
+    for _ in range(4):
+        chat = generated_chat(draw)
+        first = next(at for at, message in enumerate(chat) if message["role"] == "assistant")
+        try:
+            tokens = tokenize(Example(kind="conversation", prompt=chat[:first], answers=(chat[first:],)))
+        except DataError as error:
+            assert re.search(r"refuses|switches reasoning off", str(error)), chat
+            continue
+        taken += 1
+        reworded = any(tokenize.noticed[finding] for finding in ("calls_as_text", "said_by_user", "thinking_on"))
+        strands = [strand_of(tokens, at) for at in range(len(tokens.answers))]
+        scored = "".join(scored_text(tokenizer, tokens))
+        assert parts_in(scored, "SYSTEM|USER|RESULT") == [], scored
+        assert sorted(parts_in(scored, "THOUGHT|REPLY")) == sorted(parts_in(chat, "THOUGHT|REPLY")), scored
+        assert set(parts_in(scored, "CALL")) == set(parts_in(chat, "CALL")), scored
+        read = tokenizer.decode(strands[-1].ids)
+        assert set(parts_in(read, "SYSTEM|USER|RESULT")) == set(parts_in(chat, "SYSTEM|USER|RESULT")), read
+        contexts = [
+            strand.ids[: at + 1].tolist()
+            for strand in strands
+            for at in (strand.scored[1:] > strand.scored[:-1]).nonzero()[0]
+        ]
+        for at in range(first, len(chat)):
+            if chat[at]["role"] == "assistant" and not reworded and takes_text and "tool_calls" not in str(chat[:at]):
+                seen = tokenizer.apply_chat_template(chat[:at], add_generation_prompt=True, return_dict=False)
+                assert seen in contexts, tokenizer.decode(seen)
+        both = tokenize(pair(chat[:first], chat[first:], [says("assistant", "No")]))
+        assert parts_in(scored_text(tokenizer, both), "SYSTEM|USER|RESULT") == []
+    assert taken
+
+
+CHATML = tiny_tokenizer().chat_template
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TURNS + "<|im_end|>{% endfor %}<|im_start|>assistant", "<|im_start|>assistant⟦ Yes<|im_end|>⟧"),
+        (TURNS + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}", "⟦ Yes<|im_start|>⟧"),
+        (CHATML.replace("assistant\n", "assistant\n<think>\n"), "<think>\n⟦\n</think>\n\nYes<|im_end|>\n⟧"),
+        (CHATML.replace("assistant\n", "assistant\n<think></think>"), "<think></think>⟦Yes<|im_end|>\n⟧"),
+    ],
+)
+def test_a_turn_follows_the_generation_prompt_and_stops(template, expected):
+    tokenizer, rows = tiny_tokenizer(), [{"messages": [says("user", "Hi"), says("assistant", "Yes")]}]
+    [tokens] = prepare(rows, tokenizer, DataConfig(chat_template=template), job="sft")
+    assert show(tokenizer, tokens).endswith(expected)
+
+
+@pytest.mark.parametrize(
+    "flag", [{"loss": False}, {"loss_mask": 0}, {"train": False}, {"weight": "0"}, {"masked": True}]
+)
+def test_a_loss_flag_leaves_its_turn_out(flag):
+    tokenizer = tiny_tokenizer()
+    chat = [says("user", "Two?"), says("assistant", "Five", **flag), says("user", "Two!"), says("assistant", "Four")]
+    assert scored_text(tokenizer, prepare([{"messages": chat}], tokenizer, DataConfig(), job="sft")[0]) == [
+        "Four<|im_end|>\n"
+    ]
+
+
+def test_a_remark_and_its_calls_are_one_turn_or_refused():
+    tokenizer, calling = tiny_tokenizer(), says("assistant", "", tool_calls=[CALL])
+    rows = [{"messages": [says("user", "Add"), says("assistant", "Wait."), calling, calling]}]
+    [tokens] = prepare(rows, tokenizer, DataConfig(chat_template=WITH_TOOLS), job="sft")
+    assert scored_text(tokenizer, tokens) == ["Wait.CALL addCALL add<|im_end|>\n"]
+    for part, template in {
+        "second tool call": WITH_TOOLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
+        "text beside": WITH_TOOLS.replace("m.content }}", "m.content if not m.tool_calls }}"),
+    }.items():
+        with pytest.raises(DataError, match=f"row 1: .*{part}"):
+            prepare(rows, tokenizer, DataConfig(chat_template=template), job="sft")
+
+
+def test_a_typed_turn_marker_stays_text_and_a_row_has_its_own_variables(tokenizer):
+    typed, template = (
+        f"the {tokenizer.eos_token} sky",
+        "{{ tools | tojson }}{{ documents }}{{ mood }}" + tokenizer.chat_template,
+    )
+    chat = [says("user", typed), says("assistant", typed)]
+    given = {
+        "tools": [{"name": "f", "description": typed}],
+        "documents": [typed],
+        "chat_template_kwargs": {"mood": "calm"},
+    }
+    [tokens] = prepare([{"messages": chat, **given}], tokenizer, DataConfig(chat_template=template), job="sft")
+    ids = strand_of(tokens).ids.tolist()
+    assert ids.count(tokenizer.eos_token_id) == tokenizer.apply_chat_template(AGENT[-2:], return_dict=False).count(
+        tokenizer.eos_token_id
+    )
+    assert tokenizer.decode(ids).count(typed) == 4 and "calm" in tokenizer.decode(ids)
+
+
+def test_a_chat_is_rendered_in_time_linear_in_its_turns(tokenizer, monkeypatch):
+    draw, sizes, render = random.Random(4), [], type(tokenizer).apply_chat_template
+    chat = [says(role, text(draw).strip()) for role in ["user", "assistant"] * 200]
+    expected = tokenizer.apply_chat_template(chat, return_dict=False)
+
+    def counting(self, messages, **options):
+        sizes.append(len(messages))
+        return render(self, messages, **options)
+
+    monkeypatch.setattr(type(tokenizer), "apply_chat_template", counting)
+    tokens = Tokenizing(tokenizer, DataConfig(max_length=None))(
+        Example(kind="conversation", prompt=chat[:1], answers=(chat[1:],))
+    )
+    assert [*tokens.prompt, *tokens.answers[0]] == expected and sum(sizes) < 20 * len(chat)
+    assert (tokens.answers[0][tokens.scored[0]] == tokenizer.eos_token_id).sum() == 200
+
+
+def test_a_huge_text_is_encoded_in_pieces_with_the_same_result(tokenizer, monkeypatch):
+    monkeypatch.setattr(encoding, "_PIECE", 1000)
+    draw = random.Random(5)
+    for long in ("".join(text(draw) for _ in range(2000)), "蓝é😀" * 3000):
+        expected, pieces = tokenizer.encode(long, add_special_tokens=False), encoding.Pieces(tokenizer)
+        tracemalloc.start()
+        ids = pieces(long)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert ids.tolist() == expected and peak < 3 * ids.nbytes + 200_000
+
+
+@pytest.mark.parametrize("job", ["dpo", "kto"])
+def test_a_cut_keeps_the_place_where_two_answers_differ(job):
+    tokenizer, proof = tiny_tokenizer(), " two and two is" * 30
+    rows = [{"prompt": "What is it?", "chosen": proof + " four.", "rejected": proof + " blue."}]
+    store = prepare(rows, tokenizer, DataConfig(max_length=32), job=job)
+    assert [text for tokens in store for text in scored_text(tokenizer, tokens)] == [
+        " four.<|im_end|>",
+        " blue.<|im_end|>",
+    ]
+    assert store.sequences.length.max() <= 32
+
+
+def test_the_date_in_a_template_is_no_change_of_data(tmp_path):
+    tokenizer, rows = tiny_tokenizer(), [{"messages": AGENT[-2:]}]
+    config = DataConfig(chat_template="{{ strftime_now('%d %b %Y') }}" + CHATML, cache_dir=tmp_path)
+    today, then = (prepare(rows, tokenizer, config, job="sft", day=day) for day in (None, datetime(2001, 2, 3)))
+    assert "03 Feb 2001" in show(tokenizer, then[0]) and today.fingerprint == then.fingerprint
+    assert prepare([{"messages": AGENT[4:]}], tokenizer, config, job="sft").fingerprint != today.fingerprint
+    os.utime(then.folder / "manifest.json", (datetime(2001, 2, 3, 12).timestamp(),) * 2)
+    assert has_fingerprint(today, then.token_digest) and not has_fingerprint(today, "0" * 64)
 
 
 def test_token_ids_are_trained_on_as_they_are():

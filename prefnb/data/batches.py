@@ -70,3 +70,28 @@ def packed(packs: Sequence[Sequence[Strand]], pad_id: int, size: int | None = No
         "max_seqlen": size or max(lengths),
         "use_cache": False,
     }
+
+# %% ../../nbs/data/24_batches.ipynb #c13
+@torch.no_grad()
+def keeps_packs_apart(model: torch.nn.Module) -> bool:
+    """Whether each sequence of a packed batch is read as if it stood alone."""
+
+    def last_logits(*sequences: list[int]) -> torch.Tensor:
+        batch = packed([[Strand(np.array(ids, np.int32), np.zeros(len(ids), bool)) for ids in sequences]], 0)
+        device = next(model.parameters()).device
+        given = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+        return torch.as_tensor(model(**given | {"labels": None}).logits[0, -3:]).float()
+
+    modes = {module: module.training for module in model.modules()}
+    one, other, probe = [11, 12, 13, 14], [24, 23, 22, 21], [31, 32, 33]
+    try:
+        model.eval()
+        alone, after_one, after_other = last_logits(probe), last_logits(one, probe), last_logits(other, probe)
+        influence = (last_logits(one + probe) - last_logits(other + probe)).abs().max()
+    except (TypeError, ValueError):  # it does not even take such a batch
+        return False
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    same_positions = (after_one - alone).abs().max() <= 0.05 * alone.abs().max()  # other shapes round differently
+    return bool(same_positions and (after_one - after_other).abs().max() <= 1e-3 * influence)

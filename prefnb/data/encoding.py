@@ -10,17 +10,17 @@ import copy
 import hashlib
 import json
 import re
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from prefnb.data.config import DataConfig
-from prefnb.data.examples import Ids, Message
-from prefnb.errors import ConfigError, DataError
+from prefnb.data.examples import Ids
+from prefnb.errors import ConfigError
 
 # %% ../../nbs/data/14_encoding.ipynb #c05
 def common_length(first: Ids, second: Ids) -> int:
@@ -37,10 +37,6 @@ _PLAIN = (
     "{% for call in message.tool_calls or [] %} {{ (call.function or call) | tojson }}{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '\n\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-_NO_TEMPLATE = (
-    "these are chat messages, and the tokenizer has no chat template. Set chat_template='plain' (or give it a .jinja "
-    "file), use the model's instruction-tuned version, or give prompt and answers as plain text."
 )
 
 
@@ -82,46 +78,56 @@ def _added_around(tokenizer: Any, role: str = "text") -> tuple[list[int], list[i
     return dressed[:start], dressed[start + len(bare) :]
 
 # %% ../../nbs/data/14_encoding.ipynb #c11
-def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+BREAK = "\ufdd0"
+_CONTEXT, _PIECE = 256, 1 << 15  # characters
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
 
 
-class _Resuming:
-    """Encodes a text by going on from the last one, where they begin alike."""
+class Pieces:
+    """Text of any length to ids, without special tokens around it."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.last = tokenizer, ("", list[int]())
-        added = tokenizer.added_tokens_decoder.items() if tokenizer.is_fast else ()
-        self.cuts = {
-            each.content: id for id, each in added if each.special and not (each.normalized or each.single_word)
-        }
-        self.pattern = _any_of(self.cuts)
+        self.tokenizer = tokenizer
 
-    def __call__(self, text: str) -> list[int]:
-        kept, done = self._shared(text)
-        ids = kept + list[int](self.tokenizer(text[done:], add_special_tokens=False, verbose=False)["input_ids"])
-        self.last = text, ids
-        return ids
+    def __call__(self, text: str, after: str = "") -> Ids:
+        """The ids of `text` where it follows `after`, whose own ids stay as they are."""
+        pieces = []
+        for number, part in enumerate(text.split(BREAK)):
+            for start, stop in pairwise([0, *self._cuts(part), len(part)]):
+                context = part[max(start - _CONTEXT, 0) : start] if start else "\n" if number else after
+                pieces.append(np.array(self._going_on(context, part[start:stop]), np.int32))
+        return np.concatenate(pieces)
 
-    def _shared(self, text: str) -> tuple[list[int], int]:
-        """Ids of the last text that hold for this one too, and how many characters they cover."""
-        old, ids = self.last
-        for found in reversed(deque(self.pattern.finditer(old), maxlen=4)):
-            token = self.cuts[found[0]]
-            # One character more, so that the token is not the start of a longer one; and every mention was read as it.
-            if (
-                text.startswith(old[: found.end() + 1])
-                and found.end() < len(old)
-                and ids.count(token) == old.count(found[0])
-            ):
-                return ids[
-                    : np.flatnonzero(np.array(ids) == token)[old.count(found[0], 0, found.start())]
-                ], found.start()
-        return [], 0
+    def is_boundary(self, before: str, after: str) -> bool:
+        """Whether a token would end between two texts anyway."""
+        return self._behind(before, after[:_CONTEXT].partition(BREAK)[0]) is not None
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        for at in range(_PIECE, len(text) - _PIECE, _PIECE):
+            spaces = islice(re.compile(r"(?<=\S) ").finditer(text, at, at + 2000), 8)
+            places = [*(space.start() for space in spaces), *range(at, at + 64)]
+            clean = (cut for cut in places if self.is_boundary(text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]))
+            yield next(clean, at)
+
+    def _going_on(self, context: str, text: str) -> list[int]:
+        # Encoded alone, a text may get a space before it. So where the context would merge with it, another stands in.
+        tried = (self._behind(stand_in, text) for stand_in in (context, "\n", "\N{SECTION SIGN}", "0", ""))
+        return next(ids for ids in tried if ids is not None)
+
+    def _behind(self, context: str, text: str) -> list[int] | None:
+        context = context[-_CONTEXT:].rpartition(BREAK)[2]
+        own, both = self._ids(context) if context else [], self._ids(context + text)
+        return both[len(own) :] if both[: len(own)] == own else None
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 # %% ../../nbs/data/14_encoding.ipynb #c14
 class Encoder:
-    """Text and messages to ids, with at most one BOS before and one end token after."""
+    """Text to ids, with at most one BOS before and one end token after."""
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
         self.tokenizer, self.config = with_chat_template(tokenizer, config.chat_template), config
@@ -129,19 +135,16 @@ class Encoder:
         self.eos: int | None = tokenizer.eos_token_id
         if config.add_bos and self.bos is None:
             raise ConfigError("add_bos=True, but the tokenizer has no BOS token.")
-        for name in config.chat_template_kwargs or ():
-            if self.tokenizer.chat_template and name not in str(self.tokenizer.chat_template):
-                raise ConfigError(f"chat_template_kwargs has {name!r}, which the chat template never reads.")
         self.unknown = None if tokenizer.unk_token_id in (self.bos, self.eos) else tokenizer.unk_token_id
         self.before, self.after = _added_around(tokenizer)
         marked = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         special = {*marked, *tokenizer.all_special_tokens}
-        self.special_ids, self.any_special = set(tokenizer.convert_tokens_to_ids(list(special))), _any_of(special)
-        self._resuming = _Resuming(tokenizer)
+        self.special_ids, self.any_special = set(tokenizer.convert_tokens_to_ids(list(special))), any_of(special)
+        self.bare = Pieces(tokenizer)
 
     def text(self, text: str) -> Ids:
         """The start of a sequence: a prompt, or an unfinished text."""
-        return self._begun(self.before + self._bare(text))
+        return self.begun(self.before, self.bare(text))
 
     def finished(self, prompt: str, answer: str) -> Ids:
         """A prompt and its answer, encoded together, and the end token."""
@@ -149,28 +152,20 @@ class Encoder:
 
     def source(self, text: str) -> Ids:
         """What an encoder reads."""
-        return self._begun(self.before + self._bare(self.without_end(text) if self.after else text) + self.after)
+        return self.begun(self.before, self.bare(self.without_end(text) if self.after else text), self.after)
 
     def target(self, answer: str) -> Ids:
         """What a decoder writes."""
         before, after = self._around_target
-        bare = self.tokenizer(text_target=self._unended(answer), add_special_tokens=False, verbose=False)["input_ids"]
-        return np.array(before + bare + (after if self.config.add_eos and after else self._end()), np.int32)
+        bare = Pieces(self._as_target)(self._unended(answer))
+        return _joined(before, bare, after if self.config.add_eos and after else self._end())
 
-    def chat(self, messages: Sequence[Message], tools: Any, *, to_answer: bool = False) -> Ids:
-        """Messages through the chat template. With `to_answer`, up to where the assistant begins to write."""
-        if not self.tokenizer.chat_template:
-            raise ConfigError(_NO_TEMPLATE)
-        # A tokenizer that keeps typed special tokens apart from the template's has to do the encoding itself.
-        own = bool(getattr(self.tokenizer, "sanitize_control_tokens", False))
-        options = {**(self.config.chat_template_kwargs or {}), "tools": tools or None, "return_dict": False}
-        try:
-            written = self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=to_answer, tokenize=own, **options
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise DataError(f"the chat template refuses these messages: {error}") from error
-        return self._begun(written if own else self._resuming(written))
+    def begun(self, *parts: Ids | list[int]) -> Ids:
+        """Ids end to end, with one BOS token before them or none."""
+        ids = _joined(*parts)
+        found = next((at for at, token in enumerate(ids) if token != self.bos), len(ids))
+        wanted = bool(found) if self.config.add_bos is None else self.config.add_bos
+        return _joined([self.bos] if wanted and self.bos is not None else [], ids[found:])
 
     def without_end(self, text: str) -> str:
         """`text` without the end tokens that were typed at its end."""
@@ -191,13 +186,12 @@ class Encoder:
             raise ConfigError("the tokenizer has no end token. Give it an eos_token, or set add_eos=False.")
         return [self.eos] if self.config.add_eos and self.eos is not None else []
 
-    def _bare(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def _as_target(self, text: str, **options: Any) -> Any:
+        return self.tokenizer(text_target=text, **options)
 
-    def _begun(self, ids: list[int]) -> Ids:
-        found = next((at for at, token in enumerate(ids) if token != self.bos), len(ids))
-        wanted = bool(found) if self.config.add_bos is None else self.config.add_bos
-        return np.array([self.bos] * wanted + ids[found:], np.int32)
+
+def _joined(*parts: Ids | list[int]) -> Ids:
+    return np.concatenate([np.asarray(part, np.int32) for part in parts])
 
 # %% ../../nbs/data/14_encoding.ipynb #c18
 def tokenizer_fingerprint(tokenizer: Any) -> str:

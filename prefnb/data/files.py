@@ -405,8 +405,13 @@ def _csv_records(text: TextIO, name: str, header: _Header, *, spaced: bool, unqu
             widths.append(line.count(header.separator) + 1)
             yield line
 
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
-    reader = csv.reader(counted(), delimiter=header.separator, skipinitialspace=spaced, quoting=quoting, strict=True)
+    reader = csv.reader(
+        counted(),
+        delimiter=header.separator,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     for row in count(header.line + 1):
         size, line = 0, header.line + reader.line_num + 1
         origin = f"{name}, line {line}" if line == row else f"{name}, sheet row {row}, line {line}"

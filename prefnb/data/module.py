@@ -8,21 +8,22 @@ __all__ = ['DataModule']
 # %% ../../nbs/data/25_module.ipynb #c02
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
-from torch import Generator
+from torch import Generator, Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from prefnb.data.batches import filler, packed, padded, padded_prompts
-from prefnb.data.config import SupervisedDataConfig
+from prefnb.data.batches import filler, keeps_packs_apart, packed, padded, padded_prompts
+from prefnb.data.config import SupervisedDataConfig, context_length
 from prefnb.data.encoding import tokenizer_from, with_chat_template
 from prefnb.data.loading import splits_of
 from prefnb.data.packing import PackingStatistics, Packs, packs_of
 from prefnb.data.sampling import Sampler
-from prefnb.data.store import TokenStore, prepare
+from prefnb.data.sources import reusable
+from prefnb.data.store import TokenStore, prepare, report_overlap
 from prefnb.data.turns import strand_of
-from prefnb.errors import ConfigError, DataError
+from prefnb.errors import ConfigError, DataError, notify
 from prefnb.settings import setting
 
 Split = Literal["train", "validation", "test"]
@@ -35,6 +36,9 @@ class DataModuleConfig(SupervisedDataConfig):
     )
     rank: int = setting(0, "Which of the data-parallel ranks this is.", at_least=0)
     world_size: int = setting(1, "How many data-parallel ranks share each step.", at_least=1)
+    padding_free: bool | None = setting(
+        None, "Lay packs end to end in one row. None: with pad_cu_seqlens, or if `model` keeps their examples apart."
+    )
     pad_cu_seqlens: bool = setting(False, "Give every packed batch the same shapes.")
     pad_to_max_length: bool = setting(False, "Give every padded batch the same shapes.")
     tokens_to_generate: int = setting(32, "Room that a test prompt leaves within max_length.", at_least=1)
@@ -51,6 +55,8 @@ class DataModuleConfig(SupervisedDataConfig):
         for wrong, reason in [
             (self.rank >= self.world_size, "rank must be below world_size."),
             (self.pad_cu_seqlens and not is_packed, "pad_cu_seqlens needs packed_sequence_size."),
+            (self.padding_free is not None and not is_packed, "padding_free needs packed_sequence_size."),
+            (self.pad_cu_seqlens and self.padding_free is False, "pad_cu_seqlens needs padding_free."),
             (self.pad_to_max_length and is_packed, "pad_to_max_length is for padded batches. Use pad_cu_seqlens."),
             (self.pad_to_max_length and self.max_length is None, "pad_to_max_length needs max_length."),
             (self.persistent_workers and not self.num_workers, "persistent_workers needs num_workers."),
@@ -66,6 +72,16 @@ class Batch(dict[str, Any]):
     ends_step: bool  # the last batch before an update
     prompts: dict[str, Any]  # in a test batch: the arguments of `generate`
     consumed: int  # samples in all finished steps, once this batch is done
+
+    def to(self, device: Any) -> "Batch":
+        """The same batch, with its tensors on `device`."""
+
+        def moved(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in values.items()}
+
+        batch = Batch(moved(self))
+        vars(batch).update(vars(self), **({"prompts": moved(self.prompts)} if hasattr(self, "prompts") else {}))
+        return batch
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,7 @@ class _Samples(Dataset[Batch]):
     config: DataModuleConfig
     pad_id: int
     with_prompts: bool
+    padding_free: bool
 
     def __len__(self) -> int:
         return len(self.packs or self.store.sequences.length)
@@ -107,11 +124,11 @@ class _Samples(Dataset[Batch]):
         spare = (self.per_batch if constant else 1) - len(strands)
         strands += [[filler(self.pad_id)]] * spare
         width = config._limit() if constant else None
-        if self.packs:
+        if self.packs and self.padding_free:
             size = config.packed_sequence_size if constant else None
             batch = Batch(packed(strands, self.pad_id, size, self.packs.statistics.most_examples))
         else:
-            batch = Batch(padded([strand for (strand,) in strands], self.pad_id, width))
+            batch = Batch(padded([strand for group in strands for strand in group], self.pad_id, width))
         if self.with_prompts:
             prompts = [example.prompt for example in examples.values()] + [filler(self.pad_id).ids] * spare
             longest = int(table.prompt_length.max()) if constant else None
@@ -129,21 +146,22 @@ class _Plan:
     samples: _Samples
     sampler: Sampler
     consumed: int = 0
+    counts_whole_epoch: bool = False  # Lightning takes a length once, and subtracts the batches that it has had
 
-    def _steps(self) -> Iterator[tuple[int, int]]:
+    def _steps(self, consumed: int) -> Iterator[tuple[int, int]]:
         """Of each step: the samples consumed before it, and its batches on each rank."""
-        consumed = self.consumed
         for _ in range(self.sampler.steps_left(consumed)):
             size = self.sampler.batch_size(consumed)
             yield consumed, math.ceil(size / (self.samples.config.world_size * self.samples.per_batch))
             consumed += size
 
     def __len__(self) -> int:
-        return sum(batches for _, batches in self._steps())
+        done = self.consumed % self.sampler.size if self.counts_whole_epoch else 0
+        return sum(batches for _, batches in self._steps(self.consumed - done))
 
     def __iter__(self) -> Iterator[_Order]:
         samples, config, size = self.samples, self.samples.config, self.samples.per_batch
-        for consumed, batches in self._steps():
+        for consumed, batches in self._steps(self.consumed):
             step = self.sampler.batch(consumed)
             tokens = samples.store.sequences.scored[[at for sample in step for at in samples.sequences(sample)]].sum()
             mine = step[config.rank :: config.world_size]
@@ -171,30 +189,90 @@ class _Loader(DataLoader[Batch]):
             yield batch
 
 # %% ../../nbs/data/25_module.ipynb #c13
+def _is_padding_free(config: DataModuleConfig, model: Any) -> bool:
+    asked = config.padding_free or config.pad_cu_seqlens
+    if config.packed_sequence_size is None or config.padding_free is False or (asked and model is None):
+        return asked
+    if model is not None and keeps_packs_apart(model):
+        return True
+    if asked:
+        raise ConfigError(
+            f"{type(model).__name__} lets the examples in a row read each other. Drop padding_free and pad_cu_seqlens."
+        )
+    cause = (
+        "Pass model= to lay them end to end where that is safe"
+        if model is None
+        else "In one row they would read each other"
+    )
+    notify(f"Each example of a pack gets a padded row. {cause}.")
+    return False
+
+# %% ../../nbs/data/25_module.ipynb #c14
 class DataModule:
     """Train, validation and test loaders of supervised data, for any training loop.
 
     `source` is a folder of splits, a Hub name, or the training data itself; `validation` and `test` give those splits
-    apart. `tokenizer` is one, or a model's name. The settings are those of `SFTConfig` that concern data, and
-    `micro_batch_size`, `rank`, `world_size`, `pad_cu_seqlens`, `pad_to_max_length`, `tokens_to_generate`,
-    `store_paths`, `num_workers`, `pin_memory` and `persistent_workers`.
+    apart. `tokenizer` is one, or a model's name. Given the `model`, rows keep within its context, and packs lie in
+    one row if it keeps their examples apart. The settings are those of `SFTConfig` that concern data, and
+    `micro_batch_size`, `rank`, `world_size`, `padding_free`, `pad_cu_seqlens`, `pad_to_max_length`,
+    `tokens_to_generate`, `store_paths`, `num_workers`, `pin_memory` and `persistent_workers`.
     """
 
     def __init__(
-        self, source: Any, tokenizer: Any, *, validation: Any = None, test: Any = None, **settings: Any
+        self,
+        source: Any,
+        tokenizer: Any,
+        *,
+        validation: Any = None,
+        test: Any = None,
+        model: Any = None,
+        **settings: Any,
     ) -> None:
+        super().__init__()  # for a subclass that is also a LightningDataModule
         self.config = DataModuleConfig(**settings)
         self.tokenizer = with_chat_template(tokenizer_from(tokenizer), self.config.chat_template)
+        self._context = None if model is None else context_length(model.config)
+        self._padding_free = _is_padding_free(self.config, model)
+        source = reusable(source)
         found = [] if source is None else splits_of(source) or ["train"]
-        given = {"validation": validation, "test": test}
+        given = {"validation": reusable(validation), "test": reusable(test)}
         self._sources = dict.fromkeys(found, source) | {name: data for name, data in given.items() if data is not None}
         self._plans: dict[Split, _Plan] = {}
+
+    def prepare_data(self) -> None:
+        """Tokenise and pack every split into the cache. Lightning calls this in one process of each machine."""
+        for split in get_args(Split):
+            if split in self._sources:
+                self._samples(split, quiet=True)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the splits that Lightning's `stage` needs, or all. Under its trainer, take the rank from that."""
+        needed: dict[str | None, tuple[Split, ...]] = {
+            "fit": ("train", "validation"),
+            "validate": ("validation",),
+            "test": ("test",),
+            "predict": ("test",),
+        }
+        for split in needed.get(stage, get_args(Split)):
+            if split in self._sources:
+                self._plan(split)
+        if trainer := getattr(self, "trainer", None):
+            if self.config.world_size == 1:
+                self.config = replace(self.config, rank=trainer.global_rank, world_size=trainer.world_size)
+            for plan in self._plans.values():
+                plan.samples, plan.counts_whole_epoch = replace(plan.samples, config=self.config), True
+
+    def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int = 0) -> Batch:
+        """Lightning's hook. Its own way would lose the batch's attributes."""
+        return batch.to(device)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """Each pass goes on from the samples consumed so far to the end of that epoch."""
         return _Loader(self._plan("train"), counts=True)
 
-    def val_dataloader(self) -> DataLoader[Batch]:
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        if "validation" not in self._sources and getattr(self, "trainer", None):
+            return []  # Lightning asks whenever the model has a validation_step
         return _Loader(self._plan("validation"), counts=False)
 
     def test_dataloader(self) -> DataLoader[Batch]:
@@ -227,9 +305,11 @@ class DataModule:
                 seed=config.seed,
             )
             self._plans[split] = _Plan(samples, sampler)
+            if split != "test" and self._plans.keys() >= {"train", "validation"}:
+                report_overlap(self._plans["train"].samples, self._plans["validation"].samples)
         return self._plans[split]
 
-    def _samples(self, split: Split) -> _Samples:
+    def _samples(self, split: Split, quiet: bool = False) -> _Samples:
         if split not in self._sources:
             raise DataError(f"There is no {split} split, only: {', '.join(self._sources) or 'none'}.")
         config, testing = self.config, split == "test"
@@ -237,7 +317,16 @@ class DataModule:
             raise ConfigError(f"tokens_to_generate={config.tokens_to_generate} leaves no room for a test prompt.")
         options: dict[str, Any] = {"job": "test", "room": config.tokens_to_generate} if testing else {"job": "sft"}
         folder = (config.store_paths or {}).get(split)
-        store = prepare(self._sources[split], self.tokenizer, config, split=split, folder=folder, **options)
+        store = prepare(
+            self._sources[split],
+            self.tokenizer,
+            config,
+            split=split,
+            folder=folder,
+            context=self._context,
+            quiet=quiet,
+            **options,
+        )
         packs = packs_of(store, config, flat=True) if config.packed_sequence_size and not testing else None
         pad_id = next(id for id in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0) if id is not None)
-        return _Samples(store, packs, config, pad_id, with_prompts=testing)
+        return _Samples(store, packs, config, pad_id, with_prompts=testing, padding_free=self._padding_free)

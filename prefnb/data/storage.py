@@ -12,9 +12,10 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -54,6 +55,13 @@ def write_store(folder: Path, examples: Iterable[Tokenized], report: Report, key
     for name in (*_FILES, "manifest.json"):
         with open(folder / name, "rb+") as file:
             os.fsync(file.fileno())
+
+
+def set_fingerprint(folder: Path, fingerprint: str) -> None:
+    """Let a new store be known by something other than its tokens, whose digest is kept as `tokens`."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    manifest |= {"fingerprint": fingerprint, "tokens": manifest["fingerprint"]}
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
 def _measure(path: Path) -> dict[str, int]:
@@ -113,6 +121,8 @@ class TokenStore(Sequence[Tokenized]):
         manifest = read_manifest(self.folder, verify=verify)
         self.key: str = manifest["key"]
         self.fingerprint: str = manifest["fingerprint"]
+        self.token_digest: str = manifest.get("tokens", self.fingerprint)
+        self.on_day: Callable[[datetime], TokenStore] | None = None  # under a template that writes the date
         self.report: Report = manifest["report"]
         self._moved: dict[str, str] = {}
         self._tokens, self._scored, segments, examples, self._notes = (

@@ -20,7 +20,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -38,7 +39,7 @@ from prefnb.data.questions import Questions, shared_rows
 from prefnb.data.report import Report
 from prefnb.data.row_readers import PromptTemplate
 from prefnb.data.sources import is_files, name_of, narrow, reusable
-from prefnb.data.storage import FORMAT, VERSION, holds_only_a_store, write_store
+from prefnb.data.storage import FORMAT, VERSION, holds_only_a_store, set_fingerprint, write_store
 from prefnb.data.storage import TokenStore as TokenStore
 from prefnb.data.tokenizing import Cuttable, Tokenizing, TooLong
 from prefnb.disk import atomic, disk_errors, locked, private_folder
@@ -63,7 +64,7 @@ def overheard(remarks: list[str]) -> Iterator[None]:
 
 
 def _read(
-    source: Any, config: DataConfig, split: str | None, report: Report, questions: Questions
+    source: Any, config: DataConfig, split: str | None, report: Report, questions: Questions, contents: "hashlib._Hash"
 ) -> Iterator[tuple[int, Example]]:
     template = getattr(config, "prompt_template", None)
     reading = iter_examples(
@@ -89,6 +90,7 @@ def _read(
         digest = hashlib.blake2b(content.encode(), digest_size=8).digest()
         report.note({"duplicate": digest in seen}, example.origin or f"row {row}")
         seen.add(digest)
+        contents.update(digest + repr(example.scores).encode())
         questions.add(example, reading.layout)
         report.rows, report.kinds[example.kind] = row + 1, report.kinds.get(example.kind, 0) + 1
         yield row, _cuttable(example, reading.row, template, field) if template and field else example
@@ -124,12 +126,27 @@ class _Task:
                 lost = found["cut_tokens"] + self.tokenize.noticed["cut_tokens"]
                 found |= self.tokenize.noticed  # rows are counted, even if they give two examples
                 found["cut_tokens"] = lost
+            found["plain"] *= self.job in ("sft", "dpo", "kto")
+            if finding == "unpaired" and found["cut"] and _are_alike(*done):
+                done = self._halves(example, row)
         except DataError as error:
             long = isinstance(error, TooLong)
             if (config.on_long_row if long else config.on_bad_row) == "error":
                 raise
             return ([], Counter(["too_long"]), where) if long else ([], Counter(["unusable"]), str(error))
         return done, found, where
+
+    def _halves(self, pair: Example, row: int) -> list[Tokenized]:
+        """A pair's good and bad example, cut together so that they still differ."""
+        both = self.tokenize(pair, row)
+        return [
+            replace(both, answers=(both.answers[at],), scored=(both.scored[at],), pairs=(), scores=None, label=good)
+            for at, good in zip(pair.pairs[0], (True, False), strict=True)
+        ]
+
+
+def _are_alike(good: Tokenized, bad: Tokenized) -> bool:
+    return good.answers[0].tobytes() == bad.answers[0].tobytes()
 
 # %% ../../nbs/data/22_store.ipynb #c09
 _CHUNK = 256
@@ -212,6 +229,32 @@ def _key(source: Any, split: str | None, files: list[str], task: _Task) -> str:
     return hashlib.sha256(content_key(facts).encode()).hexdigest()[:32]
 
 # %% ../../nbs/data/22_store.ipynb #c13
+def _undated(task: _Task, contents: str) -> str:
+    tokenize, tokenizer = task.tokenize, task.tokenize.draft.encoder.tokenizer
+    facts = [contents, task.job, task.room, tokenize.limit, tokenizer.chat_template, tokenizer.get_vocab()]
+    facts += [
+        getattr(tokenize.config, name, None)
+        for name in _SHAPING
+        if name not in ("columns", "encoding", "chat_template")
+    ]
+    return hashlib.sha256(content_key(facts).encode()).hexdigest()
+
+
+def has_fingerprint(data: object, fingerprint: str) -> bool:
+    """Whether `data` is what a run recorded as `fingerprint`.
+
+    Version 0.1.0 recorded dated tokens too. Its store in the cache tells the day, for which they are made again.
+    """
+    store = getattr(data, "store", data)
+    if getattr(data, "fingerprint", None) == fingerprint or not isinstance(store, TokenStore) or not store.on_day:
+        return getattr(data, "fingerprint", None) == fingerprint
+    earlier = [
+        path for path in store.folder.parent.glob("*/manifest.json") if fingerprint.encode() in path.read_bytes()
+    ]
+    days = (datetime.fromtimestamp(path.stat().st_mtime) for path in earlier)
+    return store.token_digest == fingerprint or any(store.on_day(day).token_digest == fingerprint for day in days)
+
+# %% ../../nbs/data/22_store.ipynb #c15
 def _found(folder: Path, key: str) -> TokenStore | None:
     try:
         store = TokenStore(folder)
@@ -234,7 +277,7 @@ def _built_once(folder: Path, key: str, fill: Callable[[Path], None]) -> TokenSt
             fill(private_folder(draft))
         return TokenStore(folder, verify=False)
 
-# %% ../../nbs/data/22_store.ipynb #c15
+# %% ../../nbs/data/22_store.ipynb #c17
 def prepare(
     source: Any,
     tokenizer: Any,
@@ -247,21 +290,26 @@ def prepare(
     room: int = 0,
     folder: str | None = None,
     quiet: bool = False,
+    day: datetime | None = None,
 ) -> TokenStore:
     """The tokens of `source` for `job`, from the cache (or `folder`), or made now. Its findings are given as notices.
 
     `context` is the model's context length. `room` is how many tokens to leave free after each prompt, for generating.
+    `day` is the date that a chat template writes, if that is not to be today's.
     """
     source = reusable(source)
-    task = _Task(Tokenizing(tokenizer, config, encoder_decoder=encoder_decoder, context=context), job, room)
+    task = _Task(Tokenizing(tokenizer, config, encoder_decoder=encoder_decoder, context=context, day=day), job, room)
     files = [str(path) for path in data] if is_files(data := narrow(source, split)) else []
-    key = _key(source, split, files, task)
+    key = _key(source, split, files, task) + (f"-{day:%Y%m%d}" if day else "")
 
     def fill(place: Path) -> None:
         report = Report(name=name_of(source), files=files, limit=task.tokenize.limit)
-        questions = Questions()
+        questions, contents = Questions(), hashlib.sha256()
+        rows = _read(source, config, split, report, questions, contents)
         with overheard(report.remarks):
-            write_store(place, _tokenized(task, _read(source, config, split, report, questions), report), report, key)
+            write_store(place, _tokenized(task, rows, report), report, key)
+        if report.counts.get("chat") and task.tokenize.draft.template.is_dated:
+            set_fingerprint(place, _undated(task, contents.hexdigest()))
         (place / "questions.bin").write_bytes(questions.keys.astype("<i8").tobytes())
 
     place = (
@@ -270,12 +318,15 @@ def prepare(
         else private_folder(cache_folder(config.cache_dir) / "tokens") / key
     )
     store = _built_once(place, key, fill)
+    if store.token_digest != store.fingerprint:
+        options: dict[str, Any] = {"encoder_decoder": encoder_decoder, "context": context, "split": split, "room": room}
+        store.on_day = lambda then: prepare(source, tokenizer, config, job=job, quiet=True, day=then, **options)
     store.found_at(name_of(source), files)
     for line in [] if quiet else store.report.lines():
         notify(line if split in (None, "train") else f"{split} data: {line}")
     return store
 
-# %% ../../nbs/data/22_store.ipynb #c17
+# %% ../../nbs/data/22_store.ipynb #c19
 def report_overlap(train: object, evaluation: object) -> None:
     """Tell the user of evaluation rows whose question is trained on. Each is a store, or has one as its `store`."""
     trained, evaluated = (getattr(data, "store", data) for data in (train, evaluation))

@@ -14,9 +14,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from prefnb.data.yaml_files import read_yaml
-
 from prefnb.data.templates import Template
+from prefnb.data.yaml_files import read_yaml
 from prefnb.errors import ConfigError, did_you_mean
 
 # %% ../../nbs/data/28_template_files.ipynb #c05

@@ -7,26 +7,29 @@ __all__ = []
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c02
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from prefnb.data.chat_templates import ChatTemplate, Variables
 from prefnb.data.config import DataConfig
 from prefnb.data.dialects import Dialect
 from prefnb.data.encoding import Encoder, common_length
 from prefnb.data.examples import MAX_ANSWERS, Content, Example, Ids, TokenIds, Tokenized
 from prefnb.data.truncation import budget
-from prefnb.data.turns import Strand, as_one, frame_of, marked, strand_of, strands_of
+from prefnb.data.turns import Strand, TurnFinder, as_one, frame_of, marked, strand_of, strands_of
 from prefnb.errors import ConfigError, DataError
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c05
-def _share_prompt(encoder: Encoder, strands: list[Strand], separate: bool) -> Tokenized:
-    """Split strands where the first of them is scored, or they part. `separate`: each is an answer in its own right."""
+def _share_prompt(encoder: Encoder, strands: list[Strand], plain_text: bool = False) -> Tokenized:
+    """Split strands where the first of them is scored, or they part."""
     seam = min(min(int(strand.scored.argmax()), common_length(strand.ids, strands[0].ids)) for strand in strands)
-    if separate:
+    if plain_text:
         for strand in strands:
             strand.scored[seam : strand.scored.argmax()] = True
     return Tokenized(
@@ -65,6 +68,22 @@ def _cut_answers(tokens: Tokenized, room: int, side: str, separate: bool) -> Tok
     return replace(tokens, answers=tuple(answers), scored=tuple(masks))
 
 
+def _made_alike(tokens: Tokenized, cut: Tokenized, pairs: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
+    """The pairs whose answers differ, but not in what the cut has left."""
+    whole, short = ([ids.tobytes() for ids in each.answers] for each in (tokens, cut))
+    return {(a, b) for a, b in pairs if short[a] == short[b] and whole[a] != whole[b]}
+
+
+def _cut_to_difference(tokens: Tokenized, room: int) -> Tokenized:
+    """Keep the stretch where the answers part, after some of what they share, which is only read."""
+    shared = min(min(common_length(ids, tokens.answers[0]), len(ids) - 1) for ids in tokens.answers)
+    start = max(shared - room // 2, 0)
+    scored = tuple(mask[start:] & (np.arange(start, len(mask)) >= shared) for mask in tokens.scored)
+    return _cut_answers(
+        replace(tokens, answers=tuple(ids[start:] for ids in tokens.answers), scored=scored), room, "right", True
+    )
+
+
 def _first_turn_end(tokens: Tokenized) -> int:
     scored = np.append(tokens.scored[0], False)
     start = int(scored.argmax())
@@ -82,14 +101,21 @@ class TooLong(DataError):
     """A row does not fit, and the settings forbid cutting it."""
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c13
+def _variables(example: Example) -> Variables:
+    return {**(example.variables or {}), **({"tools": example.tools} if example.tools else {})}
+
+
 class Drafting:
     """An example's tokens, before any limit on length."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, encoder_decoder: bool) -> None:
+    def __init__(self, tokenizer: Any, config: DataConfig, encoder_decoder: bool, day: datetime | None = None) -> None:
         self.encoder, self.config, self.encoder_decoder = Encoder(tokenizer, config), config, encoder_decoder
+        self.template = ChatTemplate(self.encoder, day)
+        self._find = TurnFinder(self.template)
         self._closing = np.array(self.encoder.after if encoder_decoder else [], np.int32)  # of an encoder's input
 
-    def __call__(self, example: Example) -> Tokenized:
+    def __call__(self, example: Example, noticed: Counter[str], limit: int | None = None) -> Tokenized:
+        """Turns of a conversation that lie far beyond `limit` tokens may be left out."""
         if len(example.answers) > MAX_ANSWERS:
             raise DataError(
                 f"it has {len(example.answers):,} answers, and the limit is {MAX_ANSWERS:,}. Split the row."
@@ -100,21 +126,23 @@ class Drafting:
             return Tokenized.of(_nonempty(self.encoder, self.prompt(example)))
         if self.encoder_decoder:
             return Tokenized.of(self.prompt(example), *(self._target(answer) for answer in example.answers))
-        strands = self._chat(example) if isinstance(example.prompt, list) else self._text(example)
+        strands = self._chat(example, noticed, limit) if isinstance(example.prompt, list) else self._text(example)
         if not all(strand.scored.any() for strand in strands):
             raise DataError("an answer has no token to score.")
-        return _share_prompt(self.encoder, strands, separate=example.kind != "conversation")
+        return _share_prompt(self.encoder, strands, plain_text=isinstance(example.prompt, str))
 
     def prompt(self, example: Example) -> Ids:
         if not isinstance(example.prompt, str):
-            return np.append(self.encoder.chat(example.prompt, example.tools, to_answer=True), self._closing)
+            return np.append(
+                self.template.ids(self.template(example.prompt, _variables(example), to_answer=True)), self._closing
+            )
         return self.encoder.source(example.prompt) if self.encoder_decoder else self.encoder.text(example.prompt)
 
     def frame(self, example: Example, prompt: Ids) -> tuple[int, int]:
         """How many tokens at the start and at the end of `prompt` truncation has to keep."""
         if not isinstance(example.prompt, str):
             start, end = frame_of(
-                self.encoder, example.prompt, example.tools, prompt[: len(prompt) - len(self._closing)]
+                self.template, example.prompt, _variables(example), prompt[: len(prompt) - len(self._closing)]
             )
             return start, end + len(self._closing)
         start, end = len(self.encoder.text("")), len(self._closing)
@@ -137,7 +165,7 @@ class Drafting:
             return Tokenized(prompt=_nonempty(self.encoder, np.array(prompt.ids, np.int32)), answers=ids, scored=scored)
         if self.encoder_decoder:
             raise DataError("an encoder-decoder model takes token ids as prompt_ids and completion_ids.")
-        return _share_prompt(self.encoder, [Strand(ids[0], scored[0])], separate=False)
+        return _share_prompt(self.encoder, [Strand(ids[0], scored[0])])
 
     @cached_property
     def _vocabulary(self) -> int:
@@ -150,13 +178,17 @@ class Drafting:
             prompt = encoded[0][:1]  # as in pre-training without a BOS: the first token is given
         return [Strand.after(prompt, ids) for ids in encoded]
 
-    def _chat(self, example: Example) -> list[Strand]:
+    def _chat(self, example: Example, noticed: Counter[str], limit: int | None) -> list[Strand]:
         if not self.config.add_eos:
             raise ConfigError("add_eos=False has no effect on messages: the chat template ends each turn.")
-        asked, prompt = list[Any](example.prompt), self.prompt(example) if example.prompt else None
+        asked, variables = list[Any](example.prompt), _variables(example)
         chats = [asked + list[Any](answer) for answer in example.answers]
-        found = [strands_of(self.encoder, chat, len(asked), example.tools, prompt) for chat in chats]
-        return found[0] if example.kind == "conversation" else [as_one(strands) for strands in found]
+        if example.kind == "conversation":
+            return strands_of(self._find, chats[0], len(asked), variables, noticed, limit)
+        return [
+            as_one(self.template, strands_of(self._find, chat, len(asked), variables, noticed), chat, variables)
+            for chat in chats
+        ]
 
     def _target(self, answer: Content) -> Ids:
         if not isinstance(answer, str):
@@ -189,6 +221,7 @@ def _is_bare_question(encoder: Encoder, example: Example) -> bool:
 
 def _oddities(encoder: Encoder, example: Example, tokens: Tokenized, was_cut: bool) -> dict[str, int]:
     written = [*_texts(example.prompt), *(encoder.without_end(text) for one in example.answers for text in _texts(one))]
+    written += [str(example.tools), str(example.variables)]
     distinct, is_chat = {answer.tobytes() for answer in tokens.answers}, isinstance(example.prompt, list)
     should_end = is_chat and encoder.config.add_eos and not was_cut
     return {
@@ -206,15 +239,21 @@ class Tokenizing:
     """Examples to tokens, for one tokenizer and one set of settings."""
 
     def __init__(
-        self, tokenizer: Any, config: DataConfig, *, encoder_decoder: bool = False, context: int | None = None
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        *,
+        encoder_decoder: bool = False,
+        context: int | None = None,
+        day: datetime | None = None,
     ) -> None:
         self.config, self.encoder_decoder, self.context = config, encoder_decoder, context
         self.limit = min(filter(None, [config._limit(), context]), default=None)
         self.everything = not getattr(config, "completion_only_loss", True)
         if encoder_decoder and self.everything:
             raise ConfigError("completion_only_loss=False needs a causal model: an encoder predicts no tokens.")
-        self.draft = Drafting(tokenizer, config, encoder_decoder)
-        self.dialect = Dialect(self.draft.encoder)
+        self.draft = Drafting(tokenizer, config, encoder_decoder, day)
+        self.dialect = Dialect(self.draft.template)
         field, side = config.truncation_field, config.truncation_side
         cuts_answer = field == "answer" or (field is not None and [field] == config._fields()[-1:])
         self.first = "answer" if cuts_answer else field and "prompt"
@@ -229,19 +268,24 @@ class Tokenizing:
         self.noticed = Counter()
         try:
             example = self.dialect(example, self.noticed)
-            tokens = self._fit(example, self.draft(example), room)
+            draft = self.draft(example, self.noticed, self.limit if self.answer_side == "right" else None)
+            tokens = self._fit(example, replace(draft, pairs=example.pairs), room)
         except (DataError, ConfigError) as error:
             raise type(error)(f"{example.origin or f'row {row}'}: {error}") from None
         self.noticed.update(_oddities(self.draft.encoder, example, tokens, was_cut=bool(self.noticed["cut_answer"])))
         if self.everything and tokens.answers and not room:
             tokens = _score_everything(tokens)
-        verdict: dict[str, Any] = {"pairs": example.pairs, "scores": example.scores, "label": example.label}
+        verdict: dict[str, Any] = {"scores": example.scores, "label": example.label}
         return replace(tokens, **verdict, row=row, origin=example.origin)
 
-    def prompt(self, content: Content, tools: Any = None, *, room: int = 0) -> Ids:
+    def prompt(
+        self, content: Content, tools: Any = None, *, room: int = 0, variables: dict[str, Any] | None = None
+    ) -> Ids:
         """The ids to generate from, cut (whatever `on_long_row` says) so that `room` new tokens fit."""
-        example = self.dialect(Example(kind="prompt", prompt=content, answers=(), tools=tools), self.noticed)
-        return self._shorten(example, self.draft(example).prompt, room)
+        example = self.dialect(
+            Example(kind="prompt", prompt=content, answers=(), tools=tools, variables=variables), self.noticed
+        )
+        return self._shorten(example, self.draft(example, self.noticed).prompt, room)
 
     def _shorten(self, example: Example, prompt: Ids, room: int) -> Ids:
         """A prompt by itself, within the limit."""
@@ -273,9 +317,23 @@ class Tokenizing:
             prompt = self._cut_prompt(example, prompt, longest if separate else _first_turn_end(tokens), self.limit)
         free = self.limit - (0 if self.encoder_decoder else len(prompt))
         cut = _cut_answers(replace(tokens, prompt=prompt), free, self.answer_side, separate)
+        rivals = list(combinations(range(len(tokens.answers)), 2)) if example.kind == "choice" else tokens.pairs
+        if _made_alike(tokens, cut, rivals):
+            cut = self._kept_apart(replace(tokens, prompt=prompt), cut, free, rivals)
         self.noticed.update(cut=1, cut_prompt=int(len(prompt) < len(tokens.prompt)), cut_answer=int(longest > free))
         self.noticed["cut_tokens"] = tokens.size - cut.size
         return cut
+
+    def _kept_apart(self, tokens: Tokenized, cut: Tokenized, room: int, rivals: Sequence[tuple[int, int]]) -> Tokenized:
+        later = _cut_to_difference(tokens, room)
+        if len(_made_alike(tokens, later, rivals)) < len(_made_alike(tokens, cut, rivals)):
+            cut, self.noticed["cut_start"] = later, 1
+        alike = _made_alike(tokens, cut, rivals)
+        pairs = tuple(pair for pair in tokens.pairs if pair not in alike)
+        if alike and not pairs:
+            raise DataError(f"its answers differ only beyond the limit of {self.limit} tokens. Raise max_length.")
+        self.noticed["cut_pairs"] = int(bool(alike))
+        return replace(cut, pairs=pairs)
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c19
 def show(tokenizer: Any, tokens: Tokenized, answer: int = 0) -> str:

@@ -39,7 +39,7 @@ class _Loader(yaml.BaseLoader):
     def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
         return "unquoted" if kind is yaml.ScalarNode and implicit[0] else ""
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         _check_nesting(self.depth)
         node = super().compose_node(parent, index)

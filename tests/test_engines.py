@@ -150,8 +150,8 @@ def poisoned(model, folder, strategy):
     trainer = make("SFT", model, folder, strategy=strategy, shuffle=False)
     true_forward = Scorer.forward
 
-    def forward(self, examples):
-        return true_forward(self, examples) * (math.inf if any(example.row == 4 for example in examples) else 1)
+    def forward(self, examples, inputs=None):
+        return true_forward(self, examples, inputs) * (math.inf if any(example.row == 4 for example in examples) else 1)
 
     with mock.patch.object(Scorer, "forward", forward), pytest.raises(FloatingPointError) as refusal:
         trainer.train()
@@ -169,9 +169,9 @@ def count_scored(model, folder):
     trainer = make("DPO", model, folder, cache_dir=str(folder / "cache"))
     seen, true_forward = [], Scorer.forward
 
-    def forward(self, examples):
+    def forward(self, examples, inputs=None):
         seen.extend(example.prompt.tobytes() for example in examples)
-        return true_forward(self, examples)
+        return true_forward(self, examples, inputs)
 
     with mock.patch.object(Scorer, "forward", forward):
         trainer._reference_pass()

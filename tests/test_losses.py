@@ -12,9 +12,10 @@ import torch
 
 from prefnb import ConfigError
 from prefnb.losses.mixing import LOSSES, PreferenceSettings, preference_objective
-from prefnb.losses.objective import couples_examples
+from prefnb.losses.objective import Step
+from prefnb.scoring.scores import Scores
 from prefnb.losses.pairs import Pairs, PairSettings, made_up_step
-from prefnb.losses.unpaired import UnpairedSettings, kto
+from prefnb.losses.unpaired import UnpairedSettings, kto, unpaired_objective
 
 DATA = Path(__file__).parent / "data"
 MINDSPEED = json.loads((DATA / "mindspeed_losses.json").read_text())  # MindSpeed-LLM's losses on fixed inputs
@@ -28,8 +29,8 @@ def usual(loss_type, **settings):
 
 def run(step, **settings):
     objective = preference_objective(PreferenceSettings(**settings))
-    outcome = objective.function(step if objective.uses_reference else replace(step, reference=None))
-    return outcome, torch.autograd.grad(outcome.loss, step.policy.logps)[0]
+    step = step if objective.uses_reference else replace(step, reference=None)
+    return objective.evaluate(step), torch.autograd.grad(objective.function(step).loss, step.policy.logps)[0]
 
 
 def fixed_step():
@@ -69,7 +70,7 @@ def test_values_equal_trls(case):
 def test_kto_equals_trls_given_the_same_partners():
     given = TRL["kto"]
     step = made_up_step(given["policy"], given["reference"], [{"label": label} for label in given["labels"]])
-    outcome = kto(step, UnpairedSettings(**given["settings"]))
+    outcome = unpaired_objective(UnpairedSettings(**given["settings"])).evaluate(step)
     assert outcome.loss.item() == pytest.approx(given["loss"], rel=1e-4)
     assert outcome.metrics["kl"][0].item() == pytest.approx(given["kl"], rel=1e-4) and given["kl"] > 0
 
@@ -139,19 +140,21 @@ def test_a_setting_changes_the_loss_or_is_refused(loss_type):
 
 @pytest.mark.parametrize("loss_type", LOSSES)
 @pytest.mark.parametrize("use_weighting", [False, True])
-def test_exactly_the_coupled_losses_say_so(loss_type, use_weighting):
+def test_a_loss_has_scope_example_exactly_if_its_parts_add_up(loss_type, use_weighting):
     if use_weighting and loss_type in ("aot", "aot_unpaired", "plackett_luce"):
         with pytest.raises(ConfigError, match="use_weighting"):
             PreferenceSettings(loss_type=loss_type, use_weighting=True)
         return
     objective = preference_objective(PreferenceSettings(**usual(loss_type, use_weighting=use_weighting)))
 
-    def function(step):
-        return objective.function(
-            replace(step, policy=replace(step.policy, log_sum_p2=-torch.ones_like(step.policy.logps)))
-        )
-
-    assert objective.coupled == couples_examples(function, random_step(0).examples)
+    whole, parts, start = random_step(0), [], 0
+    for example in whole.examples:
+        rows = slice(start, start := start + sum(map(len, example.answers)))
+        scores = (torch.stack([s.logps, s.top1, s.log_sum_p2], 1)[rows] for s in (whole.policy, whole.reference))
+        parts.append(Step([example], *(Scores.of([example], values) for values in scores), whole))
+    at_once, summed = objective.function(whole).loss, sum(objective.function(part).loss for part in parts)
+    gradients = [torch.autograd.grad(loss, whole.policy.logps)[0] for loss in (at_once, summed)]
+    assert (objective.scope == "example") == torch.allclose(*gradients, rtol=1e-4, atol=1e-8)
 
 
 @pytest.mark.parametrize("loss_type", [name for name in LOSSES if name != "plackett_luce"])
@@ -206,7 +209,7 @@ def test_the_loss_at_the_reference(loss_type, start):
         ({"label_smoothing": 0.5}, "below 0.5"),
         ({"ld_alpha": 1.5}, "at most 1"),
         ({"beta": 0}, "above 0"),
-        ({"loss_type": lambda pairs: -pairs.margin, "simpo_gamma": 1}, "simpo_gamma has no effect"),
+        ({"loss_type": "hinge", "simpo_gamma": 1}, "simpo_gamma has no effect"),
     ],
 )
 def test_refusals(settings, named):

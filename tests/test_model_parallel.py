@@ -15,6 +15,7 @@ from prefnb.data.examples import Tokenized
 from prefnb.distributed.choosing import engine_class
 from prefnb.distributed.config import DeviceConfig
 from prefnb.scoring.head import Head
+from prefnb.losses.supervised import supervised_objective
 from prefnb.scoring.scorer import Scorer
 from prefnb.testing import tiny_model
 
@@ -201,7 +202,8 @@ def scores_and_update(kind, config, **layout):
     engine.scorer.log_sum_p2 = True
     [batches] = engine.scorer.plan(EVERY_WORD)
     values = engine.score(batches)
-    norm = engine.train_step(batches, lambda batch, values: -values[:, 0].mean(), 1.0, lambda: None)
+    objective = supervised_objective()
+    norm = engine.train_step(engine.plan(EVERY_WORD, objective), objective, lr=1.0).grad_norm
     return values, norm, {name: weight.clone() for name, weight in engine.weights()}
 
 

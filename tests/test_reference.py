@@ -12,21 +12,21 @@ from jobs import assert_same, make, outcome, rows, run, save_tiny
 import prefnb
 from prefnb.models.presets import PRESETS
 from prefnb.testing import tiny_model, tiny_tokenizer
-from prefnb.training.reference import FixedReference
+from prefnb.training import reference
 
 
 @contextmanager
 def counting(fail_at=None):
     """The examples that the reference model is asked about."""
-    asked, compute = [], FixedReference._compute
+    asked, score_all = [], reference.score_all
 
-    def spy(self, engine, examples, **options):
+    def spy(engine, examples):
         if len(asked) == fail_at:
             raise KeyboardInterrupt
         asked.extend(examples)
-        compute(self, engine, examples, **options)
+        return score_all(engine, examples)
 
-    with mock.patch.object(FixedReference, "_compute", spy):
+    with mock.patch.object(reference, "score_all", spy):
         yield asked
 
 
@@ -118,7 +118,7 @@ def test_a_model_trained_in_place_asks_for_its_original(tmp_path):
     with pytest.raises(prefnb.ConfigError, match=r"trainer\.ref_model"):
         trainer.evaluate(new)
     trainer.ref_model = tiny_model(seed=1)
-    with pytest.raises(prefnb.ConfigError, match="off by"):
+    with pytest.raises(prefnb.ConfigError, match="other weights"):
         trainer.evaluate(new)
     trainer.ref_model = tiny_model()
     assert trainer.evaluate(new)["eval_rewards/chosen"] != 0

@@ -19,9 +19,10 @@ MODULES = {
     for path in sorted((ROOT / "prefnb").rglob("*.py"))
     if path.name != "_modidx.py"
 }
-BASE = {"errors", "settings"}
+BASE = {"errors", "settings", "disk"}
 MAY_IMPORT = {
     "errors": set(),
+    "disk": {"errors"},
     "settings": BASE,
     "data": BASE,
     "models": BASE,
@@ -29,7 +30,7 @@ MAY_IMPORT = {
     "losses": BASE | {"data", "scoring"},
     "views": BASE | {"data", "scoring", "losses"},
     "callbacks": BASE | {"data", "views"},
-    "distributed": BASE | {"data", "scoring", "models", "callbacks"},
+    "distributed": BASE | {"data", "scoring", "losses", "models", "callbacks"},
     "training": BASE | {"data", "scoring", "losses", "models", "views", "callbacks", "distributed"},
 }
 

@@ -246,7 +246,7 @@ def test_checkpointing_that_would_drop_a_prefix_is_refused():
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_in_bf16_the_head_stays_in_fp32(name, weights):
+def test_in_bf16_the_head_sums_in_fp32(name, weights):
     model = shaken(tiny_model(name, **TREES[name]))
     expected, expected_gradient = plain(model, EXAMPLES), gradient(model, plain(model, EXAMPLES))
     scorer, hidden = Scorer(model.to(weights)), []
@@ -258,7 +258,7 @@ def test_in_bf16_the_head_stays_in_fp32(name, weights):
     assert scorer.level == "tree" and (values[:, 0] - expected[:, 0]).abs().max() < 0.02
     ours, theirs = (torch.cat([g.flatten() for g in each]) for each in (gradient(model, values), expected_gradient))
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
-    exact = scorer.head.finish(model.lm_head.weight.float() @ hidden[0]).log_softmax(0)[7]
+    exact = scorer.head.finish(model.lm_head.weight.bfloat16().float() @ hidden[0].bfloat16().float()).log_softmax(0)[7]
     assert abs(last - exact) < 2e-6
 
 

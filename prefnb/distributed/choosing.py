@@ -34,6 +34,8 @@ def check_devices(args: Any, model: Any = None, peft_config: Any = None, ref_mod
         )
     if zero_stage(args) == 3 and args.adapter and not PRESETS[args.adapter].shardable:
         raise ConfigError(f"adapter={args.adapter!r} needs whole weights, which zero3 shards. Use strategy='zero2'.")
+    if args.tf32 and not devices.has_tf32(device := devices.pick_device()):
+        raise ConfigError(f"tf32 needs an NVIDIA GPU from Ampere on, and this run is on {devices.name_of(device)}.")
     if ranks.world_size() == 1 and (count := devices.device_count()) > 1:
         notify(f"using one of {count} devices; for all, use `prefnb run --nproc {count}` or prefnb.launch(fn, {count})")
     ranks.join()

@@ -24,8 +24,14 @@ class DeviceConfig(Settings):
     bf16: bool | None = setting(None, "Mixed precision in bf16. None: where the device is good at it.")
     fp16: bool = setting(False, "Mixed precision in fp16, with loss scaling, for GPUs without bf16.")
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. None or 0: never.", at_least=0)
-    micro_batch_tokens: int = setting(
-        1024, "Distinct tokens in one forward pass. It bounds memory only.", at_least=1, changes_result=False
+    tf32: bool | None = setting(
+        None, "Run fp32 products in TF32, on NVIDIA GPUs from Ampere on. None: as torch is set.", changes_result=False
+    )
+    micro_batch_tokens: int | None = setting(
+        None,
+        "Distinct tokens in one forward pass. None: what fits an accelerator; 1,024 on a CPU.",
+        at_least=1,
+        changes_result=False,
     )
     gradient_checkpointing: bool = setting(
         False, "Recompute activations in the backward pass, to save memory.", changes_result=False

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/distributed/11_context.ipynb #c02
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,11 +24,12 @@ from prefnb.distributed.engine import Engine, MakeOptimizer
 from prefnb.distributed.sharded import start_deepspeed
 from prefnb.distributed.zero import ZeroEngine
 from prefnb.errors import ConfigError
-from prefnb.scoring.attention import Style, TreeMask, reading
-from prefnb.scoring.flex import FlexMask
+from prefnb.scoring.accelerators import upload
+from prefnb.scoring.attention import Style, TreeMask, TreeMasks, tree_attention
+from prefnb.scoring.batching import MicroBatch
+from prefnb.scoring.forward import HiddenStates, device_of
 from prefnb.scoring.head import Head
-from prefnb.scoring.products import fast_products
-from prefnb.scoring.reading import Reading, also_when_recomputed, device_of, learned_roots
+from prefnb.scoring.patches import learned_roots
 from prefnb.scoring.scorer import Scorer
 from prefnb.scoring.tree import Indices, Path, Tree
 
@@ -49,7 +50,7 @@ def stretch(tree: Tree, axis: Axis) -> slice:
 class UlyssesMask(TreeMask):
     """Attention over a whole tree, for a model that holds this rank's stretch of it."""
 
-    def __init__(self, kind: type[TreeMask], axis: Axis, tree: Tree, earliest: Indices, device: Any) -> None:
+    def __init__(self, kind: Callable[..., TreeMask], axis: Axis, tree: Tree, earliest: Indices, device: Any) -> None:
         super().__init__(replace(tree, tokens=tree.tokens[stretch(tree, axis)]), earliest, device)
         self.whole, self.axis = kind(tree, earliest, device), axis
 
@@ -81,8 +82,8 @@ class _Sum(torch.autograd.Function):
 
 
 @dataclass(frozen=True, eq=False)
-class PartReading(Reading):
-    """A reading with the states of only some rows. `mine` says which of all rows those are."""
+class PartStates(HiddenStates):
+    """The hidden states of only some rows. `mine` says which of all rows those are."""
 
     mine: Tensor
     rows: int
@@ -98,7 +99,7 @@ class PartReading(Reading):
 class PartScorer(Scorer):
     """A scorer for a rank that has only a part of the work."""
 
-    def __init__(self, model: Any, axis: Axis, *, micro_batch_tokens: int = 1024) -> None:
+    def __init__(self, model: Any, axis: Axis, *, micro_batch_tokens: int | None = None) -> None:
         super().__init__(model, micro_batch_tokens=micro_batch_tokens)
         self.axis, self.at_work = axis, False
 
@@ -112,39 +113,37 @@ class PartScorer(Scorer):
 
     def run(self, tree: Tree, embedded: Tensor | None = None) -> Tensor:
         """The states `[1, n, d]` that the model makes of this rank's stretch, or of the states `embedded`."""
-        model, mine, kind = self.model, stretch(tree, self.axis), FlexMask if self.level == "flex" else TreeMask
-        tokens, depth = (torch.from_numpy(a[None, mine]).to(device_of(model)) for a in (tree.tokens, tree.depth))
+        model, mine, device = self.model, stretch(tree, self.axis), device_of(self.model)
+        tokens, depth = (upload(column[None, mine], device) for column in (tree.tokens, tree.depth))
         inputs = {"input_ids": tokens} if embedded is None else {"inputs_embeds": embedded}
         inputs |= {"position_ids": depth, "attention_mask": torch.ones_like(tokens)}
-
-        @contextmanager
-        def context() -> Iterator[None]:
-            mask = partial(UlyssesMask, kind, self.axis) if self.axis.size > 1 else kind
-            with reading(tree, model, mask), fast_products(model):
-                yield
-
-        with self._working(), also_when_recomputed(model, context):
+        kind = partial(UlyssesMask, self.attention, self.axis) if self.axis.size > 1 else self.attention
+        masks = TreeMasks(tree, device, kind)
+        with self._working(), self.patches.applied(lambda module: tree_attention(masks, self.patches.configs)):
             return self.head.catch(lambda: model(**inputs, use_cache=False))[0]
 
-    def pick(self, tree: Tree, hidden: Tensor) -> Reading:
+    def pick(self, tree: Tree, hidden: Tensor) -> HiddenStates:
         mine = stretch(tree, self.axis)
         questions, order = np.unique(tree.asked << 32 | tree.targets, return_inverse=True)
         rows = np.flatnonzero((mine.start <= questions >> 32) & (questions >> 32 < mine.stop))
         columns = (questions[rows] >> 32) - mine.start, questions[rows] & 0xFFFFFFFF, order, rows
-        asked, targets, order_here, rows_here = (torch.from_numpy(a).to(hidden.device) for a in columns)
+        asked, targets, order_here, rows_here = (upload(a, hidden.device) for a in columns)
         states = hidden.flatten(0, 1).index_select(0, asked)
-        return PartReading(states, targets, order_here, None, rows_here, len(questions), self.axis)
+        return PartStates(states, targets, order_here, None, rows_here, len(questions), self.axis)
 
-    def _read(self, paths: Sequence[Path], whole: bool = False) -> Reading:
+    def prepared(self, batch: MicroBatch) -> MicroBatch:
+        return batch
+
+    def _hidden(self, paths: Sequence[Path], whole: bool = False) -> HiddenStates:
         if self.axis.size == 1:
             with self._working():
-                return super()._read(paths, whole)
+                return super()._hidden(paths, whole)
         tree = padded(Tree.of(paths, whole=whole), self.axis.size)
         return self.pick(tree, self.run(tree))
 
     def require_tree(self, setting: str) -> None:
         """Refuse a model whose check has shown that it cannot be read in parts."""
-        if self.level not in ("tree", "flex") or learned_roots(self.model):
+        if self.level != "tree" or learned_roots(self.model):
             why = "has a learned prompt" if learned_roots(self.model) else "cannot read a prefix tree"
             raise ConfigError(f"{setting} cannot be used: this model {why}. Use strategy='zero3' instead.")
 

@@ -9,8 +9,12 @@ __all__ = []
 import importlib
 import importlib.util
 import os
+import shutil
+import subprocess
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +25,33 @@ from prefnb.errors import ConfigError
 _BACKENDS = {"cuda": "nccl", "npu": "hccl"}
 
 # %% ../../nbs/distributed/00_devices.ipynb #c04
+@cache
+def _listing(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
+
+
+def unusable_accelerator() -> str | None:
+    """Why torch cannot use this machine's accelerator, if it has one that is not hidden on purpose."""
+    if shutil.which("npu-smi") and not importlib.util.find_spec("torch_npu"):
+        return "This machine has an Ascend NPU, but torch_npu is not installed. Install the one for your torch."
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    tool = shutil.which("nvidia-smi")
+    listing = _listing(tool, "-L") if tool else ""
+    if not (listing.startswith("GPU ") or "mismatch" in listing or torch.cuda.device_count()):
+        return None
+    if not torch.backends.cuda.is_built():
+        return f"This machine has a GPU, but torch {torch.__version__} is a build for CPUs. Install one with CUDA."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"This machine has a GPU, but torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use "
+            f"it: {str(error).strip().splitlines()[0]} Update the driver, or install a torch for an older CUDA."
+        )
+    return None
+
+
 def device_kind() -> str:
     """The kind of device that this machine trains on."""
     if importlib.util.find_spec("torch_npu"):
@@ -28,7 +59,10 @@ def device_kind() -> str:
     found = [kind for kind in ("cuda", "npu", "mps") if hasattr(torch, kind) and getattr(torch, kind).is_available()]
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "mps" in found:
         found.remove("mps")
-    kind = os.environ.get("PREFNB_DEVICE") or [*found, "cpu"][0]
+    asked = os.environ.get("PREFNB_DEVICE")
+    if not found and asked != "cpu" and (cause := unusable_accelerator()):
+        raise ConfigError(f"{cause} To use the CPU, set the environment variable PREFNB_DEVICE=cpu.")
+    kind = asked or [*found, "cpu"][0]
     if kind not in [*found, "cpu"]:
         raise ConfigError(f"PREFNB_DEVICE is {kind!r}, but this machine has only: {', '.join([*found, 'cpu'])}.")
     return kind
@@ -52,7 +86,27 @@ def pick_device() -> torch.device:
     if index >= count:
         raise ConfigError(f"Rank {index} of this machine has no device: there are {count}. Lower --nproc.")
     module.set_device(index)
-    return torch.device(kind, index)
+    return _tried(torch.device(kind, index))
+
+
+@cache
+def _tried(device: torch.device) -> torch.device:
+    """`device`, once a kernel has run on it. A build of torch has kernels for some generations of GPU only."""
+    try:
+        torch.ones(1, device=device).add(1).cpu()
+    except RuntimeError as error:
+        raise ConfigError(
+            f"torch {torch.__version__} cannot use {name_of(device)}: {str(error).splitlines()[0]}"
+        ) from error
+    return device
+
+
+def name_of(device: torch.device) -> str:
+    """The device as a user would call it."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_device_name"):
+        return f"{module.get_device_name(device)} ({device})"
+    return "the CPU" if device.type == "cpu" else str(device)
 
 
 def backend(device: torch.device) -> str:
@@ -69,7 +123,31 @@ def good_at_bf16(device: torch.device) -> bool:
 
 def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextManager[Any]:
     """A context in which matrix products run in `precision`."""
-    return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision)
+    return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision, cache_enabled=False)
+
+
+def has_tf32(device: torch.device) -> bool:
+    """Whether fp32 products can run on tensor cores."""
+    return device.type == "cuda" and good_at_bf16(device)
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Whether they do just now."""
+    return has_tf32(device) and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextmanager
+def tf32(wanted: bool | None) -> Iterator[None]:
+    """A context with TF32 on or off. None leaves it as the user has set it."""
+    switches: list[Any] = [] if wanted is None else [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "tf32" if wanted else "ieee"
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value
 
 # %% ../../nbs/distributed/00_devices.ipynb #c10
 def peak_memory(device: torch.device) -> int:
@@ -85,6 +163,17 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process can still have on an accelerator. None where that is not known, as on a CPU."""
+    module = torch.get_device_module(device)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    if not hasattr(module, "mem_get_info"):
+        return None
+    module.empty_cache()
+    return int(module.mem_get_info(device)[0])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

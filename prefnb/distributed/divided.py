@@ -27,6 +27,7 @@ from prefnb.errors import ConfigError
 from prefnb.models.anatomy import unwrapped
 from prefnb.scoring.batching import plan
 from prefnb.scoring.checking import agree, evaluating, tolerance
+from prefnb.scoring.patches import Patches
 
 # %% ../../nbs/distributed/13_divided.ipynb #c04
 DIVIDED = (
@@ -90,7 +91,8 @@ class Dividing(Engine):
         self.grid, self.model = grid_of(self.args), self.model if make_optimizer else twin_of(self.model)
         self.parts = PartScorer(self.model, Axis(), micro_batch_tokens=self.args.micro_batch_tokens)
         self.scorer = self.module = self.parts
-        self.scorer.check(probe)
+        with self._as_in_training():
+            self.scorer.check(probe)
         ids = np.linspace(0, self.scorer.limits.words - 1, 16).astype(int)[np.arange(16) * 7 % 16]
         [[batch]] = plan([Tokenized.of(ids[:5], ids[5:11], ids[11:])], 64)
         with evaluating(self.scorer):
@@ -121,6 +123,7 @@ class Dividing(Engine):
             scorer.head = cut_vocabulary(scorer.head, grid.tensor, cuts)
         self.cuts = {name: cuts[weight] for name, weight in self.model.named_parameters() if weight in cuts}
         scorer.to(self.device).axis = grid.context
+        scorer.patches = Patches(self.model)  # of the modules that are left
         lock(scorer)
         take_share(self, grid)
 

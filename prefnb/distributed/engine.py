@@ -8,17 +8,24 @@ __all__ = []
 # %% ../../nbs/distributed/03_engine.ipynb #c02
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
-from prefnb.distributed import devices
+from prefnb.distributed import devices, ranks
+from prefnb.distributed.accumulation import Batch, Plan, StepLoss, plan_step
 from prefnb.distributed.config import DeviceConfig
-from prefnb.models.provenance import checksum
+from prefnb.errors import notify
+from prefnb.losses.objective import Objective, Outcome
+from prefnb.models.loading import without_dropout
+from prefnb.scoring.accelerators import upload
 from prefnb.scoring.batching import MicroBatch
+from prefnb.scoring.patches import patched
 from prefnb.scoring.scorer import Scorer
 
 Loss = Callable[[MicroBatch, Tensor], Tensor]  # a micro-batch's scores -> a scalar with its share of the gradient
@@ -26,12 +33,23 @@ MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
 Named = Iterator[tuple[str, Tensor]]
 
 # %% ../../nbs/distributed/03_engine.ipynb #c04
-class Keeper:
+class LossScale:
+    """fp16's factor on the loss: halved at each overflow, and doubled after 2,000 steps without one."""
+
+    def __init__(self) -> None:
+        self.scale, self.good_steps = 2.0**16, 0
+
+    def update(self, overflow: bool) -> None:
+        self.good_steps = 0 if overflow else (self.good_steps + 1) % 2000
+        self.scale *= 0.5 if overflow else 1 if self.good_steps else 2
+
+
+class WeightAccess:
     """An engine's weights and optimiser, as the rest of prefnb sees them."""
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    scaler: Any
+    scaler: LossScale | None
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The parameters that train, by name."""
@@ -43,7 +61,13 @@ class Keeper:
 
     def checksum(self) -> list[int]:
         """A cheap way to tell whether this rank's weights have changed."""
-        return checksum(getattr(weight, "ds_tensor", weight) for weight in self.model.parameters())  # ZeRO-3's shard
+        sums = []
+        for weight in self.model.parameters():
+            raw = getattr(weight, "ds_tensor", weight).data.flatten().view(torch.uint8)  # ZeRO-3's shard
+            if len(raw) % 8 or raw.storage_offset() % 8 or not len(raw):
+                raw = torch.cat([raw, raw.new_zeros(8 - len(raw) % 8)])
+            sums.append(raw.view(torch.int64).sum())
+        return torch.stack([each.to(sums[0].device) for each in sums]).cpu().tolist()
 
     def weights(self) -> Named:
         """The weights that train, whole. Every rank must go through them all."""
@@ -67,8 +91,8 @@ class Keeper:
     def close(self) -> None:
         """Take the engine's hooks off the model."""
 
-# %% ../../nbs/distributed/03_engine.ipynb #c06
-def pack_optimizer(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], scaler: Any) -> Named:
+# %% ../../nbs/distributed/03_engine.ipynb #c07
+def pack_optimizer(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], scaler: LossScale | None) -> Named:
     """An optimiser's state as named tensors. A name that ends in `#` was a plain number."""
     for name, weight in trained.items():
         for key, value in optimizer.state.get(weight, {}).items():
@@ -79,20 +103,22 @@ def pack_optimizer(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tenso
     yield from pack_scaler(scaler)
 
 
-def pack_scaler(scaler: Any) -> Named:
+def pack_scaler(scaler: LossScale | None) -> Named:
     """The state of fp16's loss scaling, if that is on."""
-    if scaler is not None and (state := scaler.state_dict()):
-        yield "/loss_scale", torch.tensor([state["scale"], state["_growth_tracker"]], dtype=torch.float64)
+    if scaler:
+        yield "/loss_scale", torch.tensor([scaler.scale, scaler.good_steps], dtype=torch.float64)
 
 
-def unpack_scaler(scaler: Any, saved: Mapping[str, Tensor]) -> None:
-    if scaler is not None and "/loss_scale" in saved:
-        scale, good_steps = saved["/loss_scale"].tolist()
-        scaler.load_state_dict({**scaler.state_dict(), "scale": scale, "_growth_tracker": int(good_steps)})
+def unpack_scaler(scaler: LossScale | None, saved: Mapping[str, Tensor]) -> None:
+    if scaler and "/loss_scale" in saved:
+        scaler.scale, scaler.good_steps = float(saved["/loss_scale"][0]), int(saved["/loss_scale"][1])
 
 
 def unpack_optimizer(
-    optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], scaler: Any, saved: Mapping[str, Tensor]
+    optimizer: torch.optim.Optimizer,
+    trained: Mapping[str, Tensor],
+    scaler: LossScale | None,
+    saved: Mapping[str, Tensor],
 ) -> None:
     """The reverse of `pack_optimizer`."""
     number = {id(weight): i for i, weight in enumerate(w for group in optimizer.param_groups for w in group["params"])}
@@ -105,8 +131,22 @@ def unpack_optimizer(
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     unpack_scaler(scaler, saved)
 
-# %% ../../nbs/distributed/03_engine.ipynb #c08
-class Engine(Keeper):
+# %% ../../nbs/distributed/03_engine.ipynb #c09
+@dataclass(frozen=True)
+class Update:
+    """What a step gave."""
+
+    outcome: Outcome
+    grad_norm: float  # before clipping
+    tokens: int
+    logps: Tensor  # [T] the policy's, on the CPU
+
+
+def _nothing() -> None:
+    pass
+
+
+class Engine(WeightAccess):
     """Runs steps on one device. Without `make_optimizer` it only scores."""
 
     data_rank, data_ranks = 0, 1  # which share of a step is this rank's, and of how many
@@ -114,6 +154,9 @@ class Engine(Keeper):
     can_retry = True  # a step that fails before its update can be dropped, and run again
     shards_model = False  # whether the model, once it has been under this engine, is of no use without it
     updating = False  # stays true if an update is cut short, which leaves the weights in no defined state
+    has_updated = False  # whether a step has moved the weights
+    checkpoint_above: int | None = None  # a step with an example of more tokens is checkpointed
+    checkpointed_tokens = 0  # and has this budget
 
     def __init__(
         self,
@@ -126,53 +169,129 @@ class Engine(Keeper):
         self.precision = args._precision(self.device)
         self.scorer, self.model = scorer, scorer.model
         self.module: Callable[..., Tensor] = scorer
-        self.scaler: Any = torch.amp.GradScaler(self.device.type, enabled=args.fp16)
-        self._set_up(make_optimizer, probe)
+        self.scaler = LossScale() if args.fp16 else None
+        self._said_checkpointing = False
+        with devices.tf32(args.tf32):
+            self._set_up(make_optimizer, probe)
 
     def _set_up(self, make_optimizer: MakeOptimizer | None, probe: Sequence[Tokenized]) -> None:
-        with devices.autocast(self.device, self.precision):
-            self.scorer.to(self.device).check(probe)
+        self.scorer.to(self.device)
+        with self._as_in_training(), devices.autocast(self.device, self.precision):
+            self.scorer.check(probe)
         if make_optimizer:
             self.optimizer = make_optimizer(self.model)
+
+    @contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        """The self-check's context: with checkpointing if the run has it or may come to need it."""
+        patches = self.scorer.patches
+        may_need = self.args.micro_batch_tokens is None and self.device.type != "cpu"
+        wanted = self.args.gradient_checkpointing or may_need or any(m.gradient_checkpointing for m in patches.layers)
+        with patched([(patches, "checkpointing", wanted and patches.can_checkpoint)]), without_dropout(self.model):
+            yield
+
+    def plan(self, examples: Sequence[Tokenized], objective: Objective) -> Batch:
+        """A step's micro-batches, with the first one's tree and masks on the device already."""
+        longest = max(examples, key=lambda example: example.size)
+        checkpointing = self.checkpoint_above is not None and longest.size > self.checkpoint_above
+        if checkpointing and not self._said_checkpointing:
+            self._said_checkpointing = True
+            notify(f"an example of {longest.size:,} tokens does not fit, so such steps use gradient checkpointing")
+        with patched([(self.scorer, "micro_batch_tokens", self.checkpointed_tokens)] if checkpointing else []):
+            return plan_step(self.scorer, examples, objective, self.data_rank, self.data_ranks, checkpointing)
+
+    @torch.enable_grad()
+    def train_step(
+        self,
+        batch: Batch,
+        objective: Objective,
+        reference: Tensor | None = None,
+        *,
+        lr: float,
+        router_weight: float = 0.0,
+        meanwhile: Callable[[], None] = _nothing,
+        before_update: Callable[[], None] = _nothing,
+    ) -> Update:
+        """One update. `reference` has its log-probs `[T]`; None says that the policy is, so far, its own reference."""
+        loss = StepLoss(self, batch, objective, reference, router_weight)
+        factor = self.data_ranks * self.loss_scale  # ranks average their gradients
+        self.zero_grad()  # the user may have run a backward pass of their own
+        try:
+            with devices.tf32(self.args.tf32), patched([(self.scorer.patches, "checkpointing", batch.checkpointing)]):
+                self.backward(batch.micro_batches(self.data_rank), lambda part, values: factor * loss(part, values))
+            norm = self.gradient_norm()
+            meanwhile()
+            scores, router_loss, norm = loss.download(norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            grad_norm = self.update(float(norm), before_update)
+        finally:
+            self.zero_grad()
+        self.has_updated |= lr > 0 and math.isfinite(grad_norm)
+        if self.scaler:
+            self.scaler.update(overflow=not math.isfinite(grad_norm))
+        return Update(loss.outcome(scores, router_loss), grad_norm, batch.tokens, scores[:, 0])
+
+    def backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
+        """Add up the gradients of `batches`."""
+        for batch in batches:
+            with self._accumulating(last=batch is batches[-1]):
+                with devices.autocast(self.device, self.precision):
+                    values = self.module(batch.examples, batch.inputs)
+                loss(batch, values).backward()
+
+    def gradient_norm(self) -> Tensor:
+        """Undo the loss scale, and give the norm of the whole gradient, on the device."""
+        self._scale_gradients(1 / self.loss_scale)
+        return nn.utils.get_total_norm(self._gradients()).to(self.device)
+
+    def update(self, norm: float, before_update: Callable[[], None]) -> float:
+        """Clip the gradient and apply it, if its `norm` is finite. Gives the norm."""
+        if math.isfinite(norm):
+            if self.args.max_grad_norm and norm > self.args.max_grad_norm:
+                self._scale_gradients(self.args.max_grad_norm / (norm + 1e-6))
+            before_update()
+            self.updating = True
+            self.optimizer.step()
+            self.updating = False
+        return norm
+
+    def zero_grad(self) -> None:
+        for weight in self._parameters:
+            weight.grad = None
+
+    @cached_property
+    def _parameters(self) -> list[nn.Parameter]:
+        return list(self.model.parameters())
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self._parameters if weight.grad is not None]
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor != 1 and (gradients := self._gradients()):  # a pipeline's stage may have none
+            torch._foreach_mul_(gradients, factor)
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by before `backward`."""
+        return self.scaler.scale if self.scaler else 1.0
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     @torch.no_grad()
     def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         """The scores of each micro-batch, without gradients."""
         with devices.autocast(self.device, self.precision):
-            return [self.scorer(batch.examples) for batch in batches]
+            return [self.scorer(batch.examples, batch.inputs) for batch in batches]
 
-    def train_step(self, batches: Sequence[MicroBatch], loss: Loss, rate: float, ready: Callable[[], None]) -> float:
-        """One update at learning rate `rate`; `ready` is called just before it. Gives the norm before clipping."""
-        self.model.zero_grad()  # the user may have run a backward pass of their own
-        try:
-            for batch in batches:
-                with self._accumulating(last=batch is batches[-1]):
-                    with devices.autocast(self.device, self.precision):
-                        values = self.module(batch.examples)
-                    self.scaler.scale(loss(batch, values).to(self.device) * self.data_ranks).backward()
-            self.scaler.unscale_(self.optimizer)
-            norm = float(nn.utils.clip_grad_norm_(self.trained().values(), self.args.max_grad_norm or math.inf))
-            if math.isfinite(norm):
-                ready()
-                self._set_rate(rate)
-                self.updating = True
-                self.optimizer.step()
-                self.updating = False
-            self.scaler.update()
-            return norm
-        except BaseException:  # a scaler that is left in mid-step refuses the next one
-            state, self.scaler = (
-                self.scaler.state_dict(),
-                torch.amp.GradScaler(self.device.type, enabled=self.args.fp16),
-            )
-            self.scaler.load_state_dict(state)
-            raise
-        finally:
-            self.model.zero_grad()
-
-    def _accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def _set_rate(self, rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+    def score_plan(self, plan: Plan, size: int) -> Tensor:
+        """`[size, 3]` on every rank's device: what all ranks score under `plan`, and zeros in other rows."""
+        scores, mine = torch.zeros(size, 3, device=self.device), plan[self.data_rank]
+        if not mine:
+            return scores
+        with devices.tf32(self.args.tf32):
+            values = self.score(mine)
+        if self.reports:
+            scores.index_copy_(0, upload(torch.cat([batch.slots for batch in mine]), self.device), torch.cat(values))
+        return ranks.summed(scores)

@@ -6,9 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/distributed/14_parallel.ipynb #c02
-import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from prefnb.distributed import devices, ranks
 from prefnb.distributed.divided import Divided
 from prefnb.distributed.engine import Loss, MakeOptimizer
 from prefnb.distributed.pipeline import Pipeline, Stage, initializing, topology_of
-from prefnb.distributed.zero import ZeroEngine, _Inside, _LossScale
+from prefnb.distributed.zero import ZeroEngine, _Inside
 from prefnb.distributed.zero_config import deepspeed_config
 from prefnb.scoring.batching import MicroBatch
 
@@ -29,7 +28,7 @@ class TensorEngine(Divided):
     """A part of every matrix on each rank, and DDP among the replicas."""
 
     def _start(self, make_optimizer: MakeOptimizer | None) -> None:
-        self.scaler, self.ddp = _LossScale() if self.args.fp16 else None, None
+        self.ddp = None
         if make_optimizer:
             self.optimizer = make_optimizer(self.model)
             if group := self.grid.replicas.group:
@@ -38,14 +37,11 @@ class TensorEngine(Divided):
                     self.scorer, process_group=group, find_unused_parameters=True, gradient_as_bucket_view=True
                 )
 
-    def _backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
-        for batch in batches:
-            with self.ddp.no_sync() if self.ddp and batch is not batches[-1] else nullcontext():
-                with devices.autocast(self.device, self.precision):
-                    values = self.module(batch.examples)
-                loss(batch, values).to(self.device).backward()
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
+        return self.ddp.no_sync() if self.ddp and not last else nullcontext()
 
-    def _norm(self) -> Tensor:
+    def gradient_norm(self) -> Tensor:
+        self._scale_gradients(1 / self.loss_scale)
         grid, counted = self.grid, []
         for name, weight in self.trained().items():
             a_copy = (grid.tensor.index and name not in self.cuts) or (grid.pipeline.index and weight in set(self.tied))
@@ -54,32 +50,10 @@ class TensorEngine(Divided):
         square = nn.utils.get_total_norm(counted).float().to(self.device).square()
         return grid.pipeline.sum(grid.tensor.sum(square)).sqrt()
 
-    def train_step(self, batches: Sequence[MicroBatch], loss: Loss, rate: float, ready: Callable[[], None]) -> float:
-        scale, weights = self.scaler.scale if self.scaler else 1.0, list(self.trained().values())
-        try:
-            self._backward(batches, lambda batch, values: loss(batch, values) * (self.data_ranks * scale))
-            for weight in weights if self.scaler else ():
-                if weight.grad is not None:
-                    weight.grad /= scale
-            norm = self._norm()
-            if fine := bool(norm.isfinite()):
-                nn.utils.clip_grads_with_norm_(weights, self.args.max_grad_norm or math.inf, norm)
-                ready()
-                self._set_rate(rate)
-                self.updating = True
-                self.optimizer.step()
-                self.updating = False
-            if self.scaler:
-                self.scaler.update(overflow=not fine)
-            return float(norm)
-        finally:
-            self.optimizer.zero_grad()
-
 # %% ../../nbs/distributed/14_parallel.ipynb #c08
 class _Staged(Divided):
     def _start_pipeline(self, make_optimizer: MakeOptimizer | None, config: dict[str, Any]) -> None:
         stage = Stage(self.parts, self.grid.pipeline, partial(devices.autocast, self.device, self.precision))
-        self.scaler = _LossScale() if self.args.fp16 else None
         if make_optimizer:
             self.optimizer = make_optimizer(stage)
         self.pipeline = Pipeline(stage, self.tied, self.grid, self.optimizer if make_optimizer else None, config)
@@ -101,6 +75,12 @@ class PipelineEngine(_Staged, TensorEngine):
         self._start_pipeline(make_optimizer, deepspeed_config(self.args) | {"zero_optimization": {"stage": 0}})
         self.pipeline.engine.pipeline_enable_backward_allreduce = self.grid.replicas.size > 1
 
+    def backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
+        self._backward(batches, loss)
+
+    def zero_grad(self) -> None:
+        self.pipeline.stage.zero_grad()
+
 # %% ../../nbs/distributed/14_parallel.ipynb #c10
 class TensorZeroEngine(Divided, ZeroEngine):
     """A part of every matrix on each rank, and ZeRO among the replicas."""
@@ -110,7 +90,6 @@ class TensorZeroEngine(Divided, ZeroEngine):
     def _start(self, make_optimizer: MakeOptimizer | None) -> None:
         config = deepspeed_config(self.args, say=make_optimizer is not None)
         self.shards_model = config["zero_optimization"]["stage"] == 3
-        self.scaler = _LossScale() if self.args.fp16 else None
         if make_optimizer:
             self.optimizer = make_optimizer(self.model)
         with initializing() as library:

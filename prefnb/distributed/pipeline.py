@@ -129,7 +129,8 @@ class Pipeline:
         trees = [padded(Tree.of(paths_of(batch.examples)), scorer.axis.size) for batch in batches]
 
         def finish(number: int, hidden: Tensor) -> Tensor:
-            values = scorer.pick(trees[number], hidden).values(scorer.head, scorer.log_sum_p2)
+            with self.stage.autocast():
+                values = scorer.pick(trees[number], hidden).values(scorer.head, scorer.log_sum_p2)
             return use(batches[number], values).to(hidden.device)
 
         self.finish = finish

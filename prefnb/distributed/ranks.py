@@ -82,7 +82,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 
 def summed(values: Tensor) -> Tensor:
-    """The sum over all ranks of a CPU tensor, made in place."""
+    """The sum over all ranks, made in place. For a tensor on an accelerator, the host does not wait."""
     if world_size() > 1:
-        dist.all_reduce(values, group=_side_group(dist.group.WORLD))
+        dist.all_reduce(values, group=_side_group(dist.group.WORLD) if values.is_cpu else None)
     return values

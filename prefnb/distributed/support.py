@@ -23,7 +23,7 @@ from prefnb.models.adapter_files import read_adapter
 from prefnb.models.anatomy import unwrapped
 from prefnb.models.loading import BASE, _adapter_folder, _explained, _located
 from prefnb.models.presets import PRESETS, attached
-from prefnb.scoring.reading import _stretching
+from prefnb.scoring.forward import _stretching
 
 
 class Sizes(NamedTuple):

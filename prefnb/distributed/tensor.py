@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from prefnb.distributed.axes import Axis
 from prefnb.errors import ConfigError, notify
 from prefnb.models.anatomy import unwrapped
-from prefnb.scoring.head import Finish, Head, Summary, TiledSummary
+from prefnb.scoring.head import Finish, Head, Summary, TiledSummary, head_precision
 
 # %% ../../nbs/distributed/10_tensor.ipynb #c04
 _COLUMNS, _ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
@@ -141,12 +141,19 @@ def _cut_embedding(embedding: Any, cut: Cut) -> None:
 
 # %% ../../nbs/distributed/10_tensor.ipynb #c14
 def summary_of_part(
-    hidden: Tensor, layer: Any, finish: Finish, start: int, targets: Tensor, squares: bool, compiled: bool = False
+    hidden: Tensor,
+    layer: Any,
+    finish: Finish,
+    start: int,
+    targets: Tensor,
+    squares: bool,
+    precision: torch.dtype = torch.float32,
+    compiled: bool = False,
 ) -> Summary:
     """The summary of the logits that `layer` has, which are those of the words from `start` on."""
     size = min(len(layer.weight), (finish.size or start + len(layer.weight)) - start)
     own = replace(finish, size=size, bias=None if finish.bias is None else finish.bias[start:])
-    tiled = hidden, layer.weight, layer.bias, targets - start, own, squares, compiled
+    tiled = hidden, layer.weight, layer.bias, targets - start, own, squares, precision, compiled
     return Summary(*TiledSummary.apply(*tiled))  # type: ignore[no-untyped-call]
 
 
@@ -160,10 +167,12 @@ class VocabularyHead(Head):
     def __call__(self, hidden: Tensor, targets: Tensor, log_sum_p2: bool = False) -> Tensor:
         from deepspeed.module_inject.layers import ColumnParallel
 
-        axis, finish = self.cut.axis, self.finish or Finish()
+        axis, finish, precision = self.cut.axis, self.finish or Finish(), head_precision(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = ColumnParallel.apply(axis.group, hidden.float())  # sums the gradient over the ranks
-            own = summary_of_part(hidden, self.layer, finish, self.cut.start, targets, log_sum_p2, self.compiled)
+            own = summary_of_part(
+                hidden, self.layer, finish, self.cut.start, targets, log_sum_p2, precision, self.compiled
+            )
             parts = [Summary(*part) for part in axis.gather(torch.stack(own))]
             return Summary.merged([part._replace(top=part.top.detach()) for part in parts]).values()
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.engine import Engine, Loss, MakeOptimizer, Named, pack_scaler, unpack_scaler
+from prefnb.distributed.engine import Engine, Loss, LossScale, MakeOptimizer, Named, pack_scaler, unpack_scaler
 from prefnb.distributed.sharded import filled, skeleton_of, start_deepspeed, whole_parameters
 from prefnb.distributed.zero_config import deepspeed_config
 from prefnb.scoring.batching import MicroBatch
@@ -59,21 +59,6 @@ def _check_inside(engine: Any, inside: _Inside, probe: Sequence[Tokenized]) -> N
     head.enclose = None
 
 # %% ../../nbs/distributed/07_zero.ipynb #c06
-class _LossScale:
-    def __init__(self) -> None:
-        self.scale, self.good_steps = 2.0**16, 0
-
-    def update(self, overflow: bool) -> None:
-        self.good_steps = 0 if overflow else (self.good_steps + 1) % 2000
-        self.scale *= 0.5 if overflow else 1 if self.good_steps else 2
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "_growth_tracker": self.good_steps}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.scale, self.good_steps = state["scale"], state["_growth_tracker"]
-
-# %% ../../nbs/distributed/07_zero.ipynb #c09
 class ZeroSteps(Engine):
     """Runs steps through a DeepSpeed engine."""
 
@@ -84,7 +69,7 @@ class ZeroSteps(Engine):
         self.data_rank, self.data_ranks = ranks.rank(), ranks.world_size()
         self.shards_model = config["zero_optimization"]["stage"] == 3
         self.own_halves = "bf16" in config or "fp16" in config  # the user's JSON has DeepSpeed cast the weights
-        self.scaler = _LossScale() if self.args.fp16 and not self.own_halves else None
+        self.scaler = LossScale() if self.args.fp16 and not self.own_halves else None
         self.model.zero_grad()  # the user may have run a backward pass of their own
         self.skeleton = skeleton_of(self.model)
         inside = _Inside(self.scorer, self.device, torch.float32 if self.own_halves else self.precision)
@@ -95,7 +80,8 @@ class ZeroSteps(Engine):
         )
         if self.shards_model:
             self.scorer.most_calls = lambda calls: max(ranks.from_all(calls))
-        _check_inside(self.deepspeed, inside, probe)
+        with self._as_in_training():
+            _check_inside(self.deepspeed, inside, probe)
         if self.shards_model:
             getattr(
                 self.deepspeed.optimizer, "parameter_offload", self.deepspeed.optimizer
@@ -109,29 +95,37 @@ class ZeroSteps(Engine):
 
     @torch.no_grad()
     def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        return [self.deepspeed(partial(self.scorer, batch.examples)) for batch in batches]
+        return [self.deepspeed(partial(self.scorer, batch.examples, batch.inputs)) for batch in batches]
 
-    def train_step(self, batches: Sequence[MicroBatch], loss: Loss, rate: float, ready: Callable[[], None]) -> float:
-        engine = self.deepspeed
+    @property
+    def loss_scale(self) -> float:
+        return 1.0  # DeepSpeed applies it
+
+    def backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
         if self.updating:
             raise RuntimeError("A step was cut short, and ZeRO cannot drop it. Make a new trainer, and resume.")
         self.updating = True
-        if self.scaler:
-            engine.optimizer.override_loss_scale(self.scaler.scale)
-        self._backward(batches, lambda batch, values: loss(batch, values) * self.data_ranks)
-        ready()
-        self._set_rate(rate)
+        if self.scaler:  # DeepSpeed has the gradients, so it applies the scale and undoes it
+            self.deepspeed.optimizer.override_loss_scale(self.scaler.scale)
+        self._backward(batches, loss)
+
+    def gradient_norm(self) -> Tensor:
+        return torch.zeros((), device=self.device)  # DeepSpeed takes it within its update
+
+    def update(self, norm: float, before_update: Callable[[], None]) -> float:
+        before_update()
         self._update()
-        self.updating, overflow = False, not engine.was_step_applied()
-        if self.scaler:
-            self.scaler.update(overflow)
-        return math.inf if overflow else float(engine.get_global_grad_norm())
+        self.updating = False
+        return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.inf
+
+    def zero_grad(self) -> None:
+        """The gradients are DeepSpeed's."""
 
     def _backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
         for batch in batches:
             self.deepspeed.set_gradient_accumulation_boundary(batch is batches[-1])
-            values = self.deepspeed(partial(self.scorer, batch.examples))
-            self.deepspeed.backward(loss(batch, values).to(self.device), scale_wrt_gas=False)
+            values = self.deepspeed(partial(self.scorer, batch.examples, batch.inputs))
+            self.deepspeed.backward(loss(batch, values), scale_wrt_gas=False)
 
     def _update(self) -> None:
         self.deepspeed.step()
@@ -142,7 +136,7 @@ class ZeroSteps(Engine):
             for name in ("pre_bwd_fn", "post_bwd_fn"):
                 vars(module).pop(name, None)
 
-# %% ../../nbs/distributed/07_zero.ipynb #c11
+# %% ../../nbs/distributed/07_zero.ipynb #c08
 class ZeroEngine(ZeroSteps):
     """ZeRO, at stage 1, 2 or 3."""
 
@@ -196,7 +190,11 @@ class ZeroEngine(ZeroSteps):
 
     def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
         nothing = MicroBatch((), torch.zeros(0, dtype=torch.long), (), 0)
-        self.train_step([nothing], lambda batch, values: values[:, 0].sum(), 0.0, lambda: None)
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0
+        with torch.enable_grad():
+            self.backward([nothing], lambda batch, values: values[:, 0].sum())
+        self.update(0.0, lambda: None)
         keys = [key for key in self._state_of_one() if key != "step"]
         for name, weight in self.trained().items():
             for key in keys:

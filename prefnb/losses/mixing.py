@@ -6,102 +6,89 @@
 __all__ = ['LOSSES']
 
 # %% ../../nbs/losses/04_mixing.ipynb #c02
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from types import MappingProxyType
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.losses import preference
-from prefnb.losses.objective import Objective, Outcome, Step, couples_examples
-from prefnb.losses.pairs import PairLoss, Pairs, PairSettings, made_up_step
-from prefnb.losses.ranking import plackett_luce
+from prefnb.losses.objective import Need, Objective, Outcome, Scope, Step
+from prefnb.losses.pairs import PairLoss, Pairs, PairSettings, pair_count
+from prefnb.losses.ranking import list_count, plackett_luce
 from prefnb.settings import setting
 
 # %% ../../nbs/losses/04_mixing.ipynb #c05
-LOSSES: Mapping[str, PairLoss] = MappingProxyType(
-    {
-        "sigmoid": preference.sigmoid,
-        "hinge": preference.hinge,
-        "ipo": preference.ipo,
-        "exo_pair": preference.exo_pair,
-        "nca_pair": preference.nca_pair,
-        "robust": preference.robust,
-        "bco_pair": preference.bco_pair,
-        "sppo_hard": preference.sppo_hard,
-        "aot": preference.aot,
-        "aot_unpaired": preference.aot_unpaired,
-        "apo_zero": preference.apo_zero,
-        "apo_down": preference.apo_down,
-        "discopop": preference.discopop,
-        "sft": preference.sft,
-        "sigmoid_norm": preference.sigmoid_norm,
-        "udpo": preference.udpo,
-        "kto_pair": preference.kto_pair,
-        "orpo": preference.orpo,
-        "simpo": preference.simpo,
-        "cpo": preference.cpo,
-        "plackett_luce": plackett_luce,
-    }
-)
+@dataclass(frozen=True)
+class _Named(PairLoss):
+    """One of prefnb's own losses, which also says what settings it reads."""
 
-# %% ../../nbs/losses/04_mixing.ipynb #c07
-class _Watched:
-    """Stands in for an object, and notes which of its attributes are read."""
-
-    def __init__(self, target: object, read: set[str]) -> None:
-        self._target, self._read = target, read
-
-    def __getattr__(self, name: str) -> Any:
-        self._read.add(name)
-        return getattr(self._target, name)
+    reads: Sequence[str] = ()
 
 
-def _trial_step() -> Step:
-    lengths = [(3, 2), (1, 4), (2, 2), (4, 3), (2, 1)]
-    policy = [[[-0.5 - 0.1 * row] * chosen, [-1.0] * rejected] for row, (chosen, rejected) in enumerate(lengths)]
-    return made_up_step(policy, [[[-0.8] * chosen, [-0.9] * rejected] for chosen, rejected in lengths])
+_RATIO = ("beta", "ld_alpha")
+_MARGIN = (*_RATIO, "f_divergence_type", "f_alpha_divergence_coef")
+_SMOOTHED = (*_MARGIN, "label_smoothing")
 
 
-def _function(loss: Any) -> PairLoss:
+def _named(
+    function: Callable[[Pairs], Tensor], *reads: str, scope: Scope = "example", reference: bool = True
+) -> _Named:
+    return _Named(function, scope, reference, reads)
+
+
+_NAMED = [
+    _named(preference.sigmoid, *_SMOOTHED),
+    _named(preference.hinge, *_MARGIN),
+    _named(preference.ipo, *_MARGIN),
+    _named(preference.exo_pair, *_SMOOTHED),
+    _named(preference.nca_pair, *_RATIO),
+    _named(preference.robust, *_SMOOTHED),
+    _named(preference.bco_pair, *_RATIO),
+    _named(preference.sppo_hard, *_RATIO),
+    _named(preference.aot, *_RATIO, "label_smoothing", scope="step"),
+    _named(preference.aot_unpaired, *_RATIO, "label_smoothing", scope="step"),
+    _named(preference.apo_zero, *_RATIO),
+    _named(preference.apo_down, *_RATIO),
+    _named(preference.discopop, *_MARGIN, "discopop_tau"),
+    _named(preference.sft, "beta", reference=False),
+    _named(preference.sigmoid_norm, *_MARGIN),
+    _named(preference.udpo, *_SMOOTHED),
+    _named(preference.kto_pair, *_RATIO, scope="step"),
+    _named(preference.orpo, "beta", reference=False),
+    _named(preference.simpo, "beta", "simpo_gamma", "label_smoothing", reference=False),
+    _named(preference.cpo, *_RATIO, "cpo_alpha", "label_smoothing", reference=False),
+    _named(plackett_luce, *_MARGIN),
+]
+
+# %% ../../nbs/losses/04_mixing.ipynb #c06
+LOSSES: Mapping[str, PairLoss] = MappingProxyType({loss.__name__: loss for loss in _NAMED})
+
+# %% ../../nbs/losses/04_mixing.ipynb #c08
+class _Plain(PairLoss):
+    """A user's function that declares nothing."""
+
+
+def _declared(loss: str | Callable[[Pairs], Tensor]) -> PairLoss:
     if not isinstance(loss, str):
-        return cast(PairLoss, loss if isinstance(loss, Hashable) else partial(loss))  # losses are kept in sets
+        return loss if isinstance(loss, PairLoss) else _Plain(loss)
     if loss not in LOSSES:
         raise ConfigError(f"loss_type cannot be {loss!r}.{did_you_mean(loss, LOSSES)}")
     return LOSSES[loss]
 
 
-def _name(loss: PairLoss) -> str:
-    inner = loss.func if isinstance(loss, partial) else loss
-    return str(getattr(inner, "__name__", type(inner).__name__))
-
-
-def reads(loss: PairLoss, args: PairSettings) -> set[str]:
-    """The names of the settings that a loss reads, and "reference" if it reads that."""
-    read: set[str] = set()
-    with torch.inference_mode(False), torch.enable_grad():
-        pairs = Pairs(cast(Step, _Watched(_trial_step(), read)), cast(PairSettings, _Watched(args, read)))
-        value: object = loss(pairs)
-    if not isinstance(value, Tensor) or value.shape not in ((), (len(pairs),)):
-        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise ConfigError(
-            f"loss_type {_name(loss)} must give a tensor of one loss per pair, or of one for the step. "
-            f"For {len(pairs)} pairs it gave {got}."
-        )
-    if not value.requires_grad:
-        raise ConfigError(f"loss_type {_name(loss)} gives no gradient: it must depend on the policy's log-probs.")
-    return read - {"policy", "examples"}
+def _reads(loss: PairLoss, name: str) -> bool:
+    return not isinstance(loss, _Named) or name in loss.reads
 
 # %% ../../nbs/losses/04_mixing.ipynb #c10
 @dataclass(frozen=True, kw_only=True)
 class PreferenceSettings(PairSettings):
     """Which preference losses to train on, and their constants."""
 
-    loss_type: str | PairLoss | Sequence[str | PairLoss] = setting(
+    loss_type: str | Callable[[Pairs], Tensor] | Sequence[str | Callable[[Pairs], Tensor]] = setting(
         "sigmoid", f"A loss, or a list of them: a function of `Pairs`, or one of {', '.join(LOSSES)}."
     )
     loss_weights: Sequence[float] | None = setting(None, "One weight for each loss. None: 1 each.")
@@ -110,21 +97,21 @@ class PreferenceSettings(PairSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        losses = {loss: reads(loss, self) for loss, _ in self._terms()}
+        losses = [loss for loss, _ in self._terms()]
         self._refuse_unread(losses)
         if self.ld_alpha is not None and self.ld_alpha > 1:
             raise ConfigError(f"ld_alpha must be at most 1, not {self.ld_alpha}.")
-        if preference.exo_pair in losses and not self.label_smoothing:
-            raise ConfigError("loss_type exo_pair needs a label_smoothing above 0. Its paper uses 0.001.")
-        for loss, read in losses.items():
-            if self.f_divergence_type != "reverse_kl" and "reference" in read and "f_divergence_type" not in read:
+        for loss in losses:
+            if loss.function is preference.exo_pair and not self.label_smoothing:
+                raise ConfigError("loss_type exo_pair needs a label_smoothing above 0. Its paper uses 0.001.")
+            if self.f_divergence_type != "reverse_kl" and loss.uses_reference and not _reads(loss, "f_divergence_type"):
                 raise ConfigError(
-                    f"f_divergence_type does not apply to loss_type {_name(loss)}, "
+                    f"f_divergence_type does not apply to loss_type {loss.__name__}, "
                     "which is not a function of the reward margin."
                 )
-            if self.use_weighting and loss in (preference.aot, preference.aot_unpaired, plackett_luce):
+            if self.use_weighting and loss.function in (preference.aot, preference.aot_unpaired, plackett_luce):
                 raise ConfigError(
-                    f"use_weighting weighs single pairs, and loss_type {_name(loss)} has no loss for a single pair."
+                    f"use_weighting weighs single pairs, and loss_type {loss.__name__} has no loss for a single pair."
                 )
 
     def _terms(self) -> list[tuple[PairLoss, float]]:
@@ -135,17 +122,17 @@ class PreferenceSettings(PairSettings):
             raise ConfigError(f"loss_weights has {len(weights)} weights, but loss_type has {len(given)} losses.")
         if not any(weights) or min(weights) < 0:
             raise ConfigError("loss_type needs at least one loss with a weight above 0, and no loss_weights below 0.")
-        return [(loss, weight) for loss, weight in zip(map(_function, given), weights, strict=True) if weight]
+        return [(loss, weight) for loss, weight in zip(map(_declared, given), weights, strict=True) if weight]
 
-    def _refuse_unread(self, losses: Mapping[PairLoss, set[str]]) -> None:
-        for name in (field.name for field in fields(PairSettings)):
-            if name in self._changed() and not any(name in read for read in losses.values()):
-                if name == "f_alpha_divergence_coef" and self.f_divergence_type != "alpha_divergence":
-                    raise ConfigError(f"{name} has no effect unless f_divergence_type is 'alpha_divergence'.")
-                takers = ", ".join(known for known, loss in LOSSES.items() if name in reads(loss, self))
-                raise ConfigError(
-                    f"{name} has no effect on loss_type {', '.join(map(_name, losses))}. It is read by: {takers}."
-                )
+    def _refuse_unread(self, losses: Sequence[PairLoss]) -> None:
+        changed = [field.name for field in fields(PairSettings) if field.name in self._changed()]
+        if "f_alpha_divergence_coef" in changed and self.f_divergence_type != "alpha_divergence":
+            raise ConfigError("f_alpha_divergence_coef has no effect unless f_divergence_type is 'alpha_divergence'.")
+        for name in changed:
+            if not any(_reads(loss, name) for loss in losses):
+                chosen = ", ".join(loss.__name__ for loss in losses)
+                takers = ", ".join(known for known, loss in LOSSES.items() if _reads(loss, name))
+                raise ConfigError(f"{name} has no effect on loss_type {chosen}. It is read by: {takers}.")
 
 # %% ../../nbs/losses/04_mixing.ipynb #c13
 def rewards(step: Step, args: PreferenceSettings) -> tuple[Pairs, Tensor, Tensor]:
@@ -153,13 +140,15 @@ def rewards(step: Step, args: PreferenceSettings) -> tuple[Pairs, Tensor, Tensor
     pairs = Pairs(step, args)
     if step.reference is not None:
         return pairs, args.beta * pairs.chosen.log_ratio, args.beta * pairs.rejected.log_ratio
-    if any(loss is preference.cpo for loss, _ in args._terms()):
+    if any(loss.function is preference.cpo for loss, _ in args._terms()):
         return pairs, args.beta * pairs.chosen.logp, args.beta * pairs.rejected.logp
     return pairs, args.beta * pairs.chosen.mean_logp, args.beta * pairs.rejected.mean_logp
 
 
 def _metrics(step: Step, args: PreferenceSettings) -> dict[str, Tensor]:
     pairs, chosen, rejected = rewards(step, args)
+    if not pairs:
+        return {}
     longer_by = pairs.chosen.tokens - pairs.rejected.tokens
     return {
         "rewards/chosen": chosen,
@@ -176,49 +165,57 @@ def _metrics(step: Step, args: PreferenceSettings) -> dict[str, Tensor]:
 # %% ../../nbs/losses/04_mixing.ipynb #c15
 def _likeliness(step: Step, pairs: Pairs) -> Tensor:
     policy = step.policy
-    assert policy.log_sum_p2 is not None
     log_weights = policy.sum_by_answer(policy.logps.detach() - policy.log_sum_p2.detach()) / policy.tokens
     return (log_weights[pairs.chosen.index] + log_weights[pairs.rejected.index]).exp()
+
+
+def _called(loss: PairLoss, pairs: Pairs) -> Tensor:
+    """The loss of each pair, once the function's result is seen to be of use."""
+    value: object = loss(pairs)
+    if not isinstance(value, Tensor) or value.shape not in ((), (len(pairs),)):
+        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise ConfigError(
+            f"loss_type {loss.__name__} must give a tensor of one loss per pair, or of one for the step. "
+            f"For {len(pairs)} pairs it gave {got}."
+        )
+    if pairs.step.policy.logps.requires_grad and torch.is_grad_enabled() and not value.requires_grad:
+        raise ConfigError(f"loss_type {loss.__name__} gives no gradient: it must depend on the policy's log-probs.")
+    return value.expand(len(pairs))
 
 
 def _mix(step: Step, args: PreferenceSettings) -> Outcome:
     pairs, terms = Pairs(step, args), args._terms()
     total = step.policy.logps[:0].sum()  # zero, and tied to the graph
-    if not pairs:  # every list in the step is one big tie
-        return Outcome(total, {})
-    pair_weights = _likeliness(step, pairs) if args.use_weighting else torch.ones(len(pairs))
+    if not pairs:  # every list here is one big tie
+        return Outcome(total)
+    pair_weights = _likeliness(step, pairs) if args.use_weighting else 1.0
     for loss, weight in terms:
-        losses = pair_weights * loss(pairs)
-        total = total + weight * losses.mean()
+        losses = pair_weights * _called(loss, pairs)
+        total = total + weight * losses.sum()
         if len(terms) > 1:
-            pairs.metrics[f"loss/{_name(loss)}"] = losses
+            pairs.metrics[f"loss/{loss.__name__}"] = losses
     if args.sft_weight:
         pairs.metrics["sft_loss"] = -pairs.chosen.mean_logp
-        total = total + args.sft_weight * pairs.metrics["sft_loss"].mean()
-    metrics = _metrics(step, args) | pairs.metrics
-    count = len(pairs.example.unique()) if [loss for loss, _ in terms] == [plackett_luce] else len(pairs)
-    return Outcome(total, {name: values.detach().float().reshape(-1) for name, values in metrics.items()}, count)
+        total = total + args.sft_weight * pairs.metrics["sft_loss"].sum()
+    by_lists = [loss.function for loss, _ in terms] == [plackett_luce]
+    return Outcome(total / step.statistic(pair_count), pairs.metrics, list_count(step) if by_lists else len(pairs))
 
 # %% ../../nbs/losses/04_mixing.ipynb #c17
 def preference_objective(args: PreferenceSettings) -> Objective:
     """What the loop trains on, for these settings."""
-    function, losses = partial(_mix, args=args), {loss for loss, _ in args._terms()}
-    coupling: set[PairLoss] = {preference.kto_pair, preference.aot, preference.aot_unpaired}
-    own = losses - set(LOSSES.values())
-    if args.use_weighting:
-        coupling.update([preference.sft, preference.cpo], own)
-    return Objective(
-        function,
-        uses_reference=losses == {preference.sft} or any("reference" in reads(loss, args) for loss in losses),
-        coupled=bool(losses & coupling) or (bool(own) and couples_examples(function, _trial_step().examples)),
-        log_sum_p2=args.use_weighting,
+    losses = [loss for loss, _ in args._terms()]
+    functions = [loss.function for loss in losses]
+    has_means = any(
+        loss.function in (preference.sft, preference.cpo) or not isinstance(loss, _Named) for loss in losses
     )
-
-# %% ../../nbs/losses/04_mixing.ipynb #c24
-def own_losses(args: PreferenceSettings) -> dict[str, str]:
-    """For each function of the user's, a number that changes when the function does."""
-    return {
-        f"the trial value of loss {place}, {_name(loss)}": f"{loss(Pairs(_trial_step(), args)).mean().item():.4g}"
-        for place, (loss, _) in enumerate(args._terms(), start=1)
-        if loss not in LOSSES.values()
-    }
+    coupled = any(loss.scope == "step" for loss in losses) or (args.use_weighting and has_means)
+    needs: list[Need] = ["log_sum_p2"] if args.use_weighting else []
+    if any(isinstance(loss, _Plain) for loss in losses):
+        needs.append("cpu")
+    return Objective(
+        partial(_mix, args=args),
+        uses_reference=functions == [preference.sft] or any(loss.uses_reference for loss in losses),
+        scope="step" if coupled else "example",
+        needs=needs,
+        metrics=partial(_metrics, args=args),
+    )

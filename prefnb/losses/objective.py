@@ -7,13 +7,18 @@ __all__ = ['Step', 'Outcome']
 
 # %% ../../nbs/losses/00_objective.ipynb #c02
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor
 
 from prefnb.data.examples import Tokenized
+from prefnb.errors import ConfigError
 from prefnb.scoring.scores import Scores
+
+T = TypeVar("T")
+Scope = Literal["step", "example"]
+Need = Literal["log_sum_p2", "cpu"]  # the scorer's third column; tensors on the CPU, and not on the model's device
 
 # %% ../../nbs/losses/00_objective.ipynb #c04
 @dataclass(frozen=True)
@@ -23,6 +28,16 @@ class Step:
     examples: Sequence[Tokenized]
     policy: Scores
     reference: Scores | None = None
+    whole: "Step | None" = None  # the step that these examples are a part of, if they are not all of it
+    _statistics: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def statistic(self, function: Callable[["Step"], T]) -> T:
+        """`function` of the whole step, computed once for all its parts: a count to divide by, for instance."""
+        whole = self.whole or self
+        if function not in whole._statistics:
+            whole._statistics[function] = function(whole)
+        result: T = whole._statistics[function]
+        return result
 
 
 @dataclass(frozen=True)
@@ -36,37 +51,27 @@ class Outcome:
 # %% ../../nbs/losses/00_objective.ipynb #c07
 @dataclass(frozen=True)
 class Objective:
-    """A loss function, and what the loop must provide for it."""
+    """A loss function, and what the step must provide for it."""
 
     function: Callable[[Step], Outcome]
     uses_reference: bool = False
-    coupled: bool = False  # one example's gradient depends on another's scores, `detached` answers aside
-    log_sum_p2: bool = False
-    detached: Callable[[Tokenized], Sequence[int]] = lambda example: ()  # answers that need a score but no gradient
+    scope: Scope = "step"
+    needs: Sequence[Need] = ()
+    trained_answers: int | None = None  # an example's answers beyond so many are scored without a gradient
+    metrics: Callable[[Step], dict[str, Tensor]] = lambda step: {}  # for the log only, so they are taken on the CPU
     derived: Callable[[dict[str, float]], dict[str, float]] = lambda means: {}  # metrics made from a row's means
 
-# %% ../../nbs/losses/00_objective.ipynb #c09
-def couples_examples(function: Callable[[Step], Outcome], examples: Sequence[Tokenized]) -> bool:
-    """Whether the gradient of some of `examples` depends on the scores of the others."""
-    examples = [*examples, *examples] if len(examples) < 2 else examples
-    size = sum(int(mask.sum()) for example in examples for mask in example.scored)
-    generator = torch.Generator().manual_seed(0)
+    def __post_init__(self) -> None:
+        if self.scope not in ("step", "example"):
+            raise ConfigError(f"scope must be 'step' or 'example', not {self.scope!r}.")
+        if "cpu" in self.needs and self.scope != "step":
+            raise ConfigError("A loss on the CPU needs scope='step', or the device would wait for each micro-batch.")
 
-    def scores(logps: Tensor) -> Scores:
-        return Scores.of(examples, torch.stack([logps, (logps > -2).float().detach(), logps.detach() / 2], dim=1))
-
-    def gradient(logps: Tensor) -> Tensor:
-        loss = function(Step(examples, scores(logps.requires_grad_()), reference)).loss
-        return torch.autograd.grad(loss, logps, materialize_grads=True)[0] if loss.requires_grad else logps * 0
-
-    reference = scores(-2 - torch.rand(size, generator=generator))
-    odd = reference.example[reference.answer] % 2 == 1
-    for scale in (0.01, 0.1, 1.0):
-        for shift in (-1.0, -0.5, 0.0):
-            one, other = reference.logps + scale * (torch.rand(2, size, generator=generator) + shift)
-            for kept in (odd, ~odd):
-                with torch.enable_grad():
-                    before, after = gradient(one.clone()), gradient(one.where(kept, other))
-                if not torch.allclose(before[kept], after[kept], rtol=1e-5, atol=1e-12):
-                    return True
-    return False
+    def evaluate(self, step: Step, outcome: Outcome | None = None) -> Outcome:
+        """The loss of a whole step with all its metrics, for the log. `outcome` is the function's, if that is known."""
+        outcome = outcome or self.function(step)
+        metrics = {
+            name: values.detach().float().reshape(-1) for name, values in (self.metrics(step) | outcome.metrics).items()
+        }
+        count = len(step.examples) if outcome.count is None else outcome.count
+        return replace(outcome, loss=outcome.loss.detach(), metrics=metrics, count=count)

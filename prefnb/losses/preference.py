@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from prefnb.losses.pairs import LARGEST_EXPONENT, Pairs
+from prefnb.losses.objective import Step
+from prefnb.losses.pairs import LARGEST_EXPONENT, Pairs, pair_count
+from prefnb.scoring.accelerators import upload
 
 # %% ../../nbs/losses/02_preference.ipynb #c05
 def logistic(z: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -54,7 +56,7 @@ def udpo(pairs: Pairs) -> Tensor:
 
 def exo_pair(pairs: Pairs) -> Tensor:
     belief = logsigmoid(torch.stack([pairs.margin, -pairs.margin], dim=1))  # [P, 2], as logs
-    verdict = torch.tensor([1 - pairs.args.label_smoothing, pairs.args.label_smoothing]).log()
+    verdict = upload(torch.tensor([1 - pairs.args.label_smoothing, pairs.args.label_smoothing]).log(), belief.device)
     return (belief.exp() * (belief - verdict)).sum(dim=1)
 
 # %% ../../nbs/losses/02_preference.ipynb #c15
@@ -111,8 +113,13 @@ def aot_unpaired(pairs: Pairs) -> Tensor:
     return _dominance(*_log_ratios(pairs), pairs)
 
 # %% ../../nbs/losses/02_preference.ipynb #c25
+def _mean_chosen_length(step: Step) -> float:
+    lengths = (int(example.scored[winner].sum()) for example in step.examples for winner, _ in example.pairs)
+    return sum(lengths) / pair_count(step)
+
+
 def sft(pairs: Pairs) -> Tensor:
-    return -(pairs.chosen.mean_logp * pairs.chosen.tokens).sum() / pairs.chosen.tokens.sum()
+    return -(pairs.chosen.mean_logp * pairs.chosen.tokens).mean() / pairs.step.statistic(_mean_chosen_length)
 
 
 def simpo(pairs: Pairs) -> Tensor:

@@ -7,18 +7,25 @@ __all__ = []
 
 # %% ../../nbs/losses/03_ranking.ipynb #c02
 import numpy as np
-import torch
 from torch import Tensor
 
-from prefnb.losses.pairs import Pairs
+from prefnb.losses.objective import Step
+from prefnb.losses.pairs import Pairs, pair_count
+from prefnb.scoring.accelerators import upload
 
 # %% ../../nbs/losses/03_ranking.ipynb #c05
+def list_count(step: Step) -> int:
+    """How many of the step's examples have a pair."""
+    return sum(bool(example.pairs) for example in step.examples)
+
+
 def plackett_luce(pairs: Pairs) -> Tensor:
-    votes = torch.stack([pairs.chosen.index, pairs.rejected.index], dim=1)
-    distinct = torch.from_numpy(np.unique(votes.numpy(), axis=0, return_index=True)[1])
-    winners, draw = pairs.chosen.index[distinct].unique(return_inverse=True)
-    behind = -pairs.margin[distinct]
+    votes, distinct = np.unique(pairs.listed, axis=0, return_index=True)
+    winners, draws = np.unique(votes[:, :2], axis=0, return_inverse=True)
+    rows, draw = upload(np.stack([distinct, draws.ravel()]), pairs.example.device)
+    behind = -pairs.margin[rows]
     # A log-sum-exp for each draw, shifted by its largest term. The winner's own term is e^0.
     shift = behind.new_zeros(len(winners)).scatter_reduce(0, draw, behind.detach(), "amax")
     total = (-shift).exp().index_add(0, draw, (behind - shift[draw]).exp())
-    return (shift + total.log()).sum() / len(pairs.example.unique())
+    per_pair = (shift + total.log()).sum() / len(pairs)
+    return per_pair * (pairs.step.statistic(pair_count) / pairs.step.statistic(list_count))

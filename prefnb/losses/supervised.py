@@ -11,9 +11,17 @@ import math
 from prefnb.losses.objective import Objective, Outcome, Step
 
 
+def token_count(step: Step) -> int:
+    """How many tokens are scored."""
+    return len(step.policy.logps)
+
+
 def supervised(step: Step) -> Outcome:
-    return Outcome(-step.policy.logps.mean(), {"mean_token_accuracy": step.policy.top1}, count=len(step.policy.logps))
+    loss = -step.policy.logps.sum() / step.statistic(token_count)
+    return Outcome(loss, {"mean_token_accuracy": step.policy.top1}, count=token_count(step))
 
 
 def supervised_objective() -> Objective:
-    return Objective(supervised, derived=lambda means: {"perplexity": math.exp(min(means["loss"], 700))})
+    return Objective(
+        supervised, scope="example", derived=lambda means: {"perplexity": math.exp(min(means["loss"], 700))}
+    )

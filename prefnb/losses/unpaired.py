@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prefnb.losses.objective import Objective, Outcome, Step
+from prefnb.scoring.accelerators import upload
 from prefnb.settings import Settings, setting
 
 # %% ../../nbs/losses/05_unpaired.ipynb #c05
@@ -27,27 +29,39 @@ class UnpairedSettings(Settings):
     undesirable_weight: float = setting(1.0, "Weight of the bad answers' loss.", at_least=0)
 
 # %% ../../nbs/losses/05_unpaired.ipynb #c07
-def log_ratios(step: Step) -> tuple[Tensor, Tensor]:
-    """Policy minus reference: for each example's own answer, and for the partners."""
+def log_ratios(step: Step) -> Tensor:
+    """`[A]`: policy minus reference, for each answer."""
     assert step.reference is not None
-    ratios, own = step.policy.summed - step.reference.summed, step.policy.first
-    return ratios[own], ratios[~torch.isin(torch.arange(len(ratios)), own)]
+    return step.policy.summed - step.reference.summed
+
+
+def labels(step: Step) -> Tensor:
+    """`[E]`: whether each example's own answer is good."""
+    return upload(np.array([bool(example.label) for example in step.examples], bool), step.policy.logps.device)
+
+
+def kl_estimate(step: Step) -> Tensor:
+    """The mean log-ratio of the partners, and at least 0."""
+    ratios = log_ratios(step).detach()
+    partners = len(ratios) - len(step.examples)
+    return (ratios.index_fill(0, step.policy.first, 0).sum() / max(partners, 1)).clamp(min=0)
+
+
+def _example_count(step: Step) -> int:
+    return len(step.examples)
 
 
 def kto(step: Step, args: UnpairedSettings) -> Outcome:
-    own, partners = log_ratios(step)
-    good = torch.tensor([bool(example.label) for example in step.examples], dtype=torch.bool)
-    kl = partners.detach().mean().clamp(min=0) if len(partners) else torch.zeros(())
-    lead = args.beta * (own - kl)
+    lead = args.beta * (log_ratios(step)[step.policy.first] - step.statistic(kl_estimate))
     losses = torch.where(
-        good, args.desirable_weight * torch.sigmoid(-lead), args.undesirable_weight * torch.sigmoid(lead)
+        labels(step), args.desirable_weight * torch.sigmoid(-lead), args.undesirable_weight * torch.sigmoid(lead)
     )
-    return Outcome(losses.mean(), _metrics(step, good, args.beta * own.detach(), kl), count=len(good))
+    return Outcome(losses.sum() / step.statistic(_example_count))
 
 # %% ../../nbs/losses/05_unpaired.ipynb #c09
-def _metrics(step: Step, good: Tensor, rewards: Tensor, kl: Tensor) -> dict[str, Tensor]:
-    own = step.policy.first
-    logps = step.policy.summed.detach()[own]
+def _metrics(step: Step, args: UnpairedSettings) -> dict[str, Tensor]:
+    own, good = step.policy.first, labels(step)
+    logps, rewards = step.policy.summed[own], args.beta * log_ratios(step)[own]
     return {
         "rewards/chosen": rewards[good],
         "rewards/rejected": rewards[~good],
@@ -55,7 +69,7 @@ def _metrics(step: Step, good: Tensor, rewards: Tensor, kl: Tensor) -> dict[str,
         "logps/chosen": logps[good],
         "logps/rejected": logps[~good],
         "mean_token_accuracy": step.policy.top1[torch.isin(step.policy.answer, own[good])],
-        "kl": kl.expand(len(good)),
+        "kl": kl_estimate(step).expand(len(good)),
     }
 
 
@@ -69,6 +83,8 @@ def unpaired_objective(args: UnpairedSettings) -> Objective:
     return Objective(
         partial(kto, args=args),
         uses_reference=True,
-        detached=lambda example: range(1, len(example.answers)),
+        scope="example",
+        trained_answers=1,
+        metrics=partial(_metrics, args=args),
         derived=_margin,
     )

@@ -7,18 +7,19 @@ __all__ = ['score']
 
 # %% ../../nbs/scoring/15_api.ipynb #c02
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from prefnb.data.config import DataConfig
+from prefnb.data.config import DataConfig, context_length
 from prefnb.data.loading import load_examples
 from prefnb.data.store import prepare
 from prefnb.distributed import devices
 from prefnb.errors import ConfigError
 from prefnb.models.loading import load_model, load_tokenizer
 from prefnb.scoring.checking import evaluating
-from prefnb.scoring.reading import device_of
+from prefnb.scoring.forward import device_of
 from prefnb.scoring.scorer import Scorer
 from prefnb.scoring.scores import Scores
 from prefnb.scoring.tuning import tuned
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _WINDOW = 512  # examples that are planned together; within a window, shared beginnings are found
 
 
-def make_scorer(model: Any, *, micro_batch_tokens: int = 1024) -> Scorer:
+def make_scorer(model: Any, *, micro_batch_tokens: int | None = None) -> Scorer:
     """The scorer for this kind of model. It has not checked itself yet."""
     if model.config.is_encoder_decoder:
         from prefnb.scoring.encoder_decoder import EncoderDecoderScorer
@@ -47,6 +48,11 @@ def score(
     micro_batch_tokens: int = 1024,
     bf16: bool = False,
     trust_remote_code: bool = False,
+    dtype: str | torch.dtype | None = None,
+    model_revision: str | None = None,
+    model_init_kwargs: Mapping[str, Any] | None = None,
+    load_in_4bit: bool = False,
+    load_in_8bit: bool = False,
     **data_settings: Any,
 ) -> "pd.DataFrame":
     """A row for each answer, in input order: `example`, `answer`, its scored `tokens`, and their summed `logp`.
@@ -60,10 +66,24 @@ def score(
         raise ConfigError(f"micro_batch_tokens must be a whole number of at least 1, not {micro_batch_tokens!r}.")
     config = DataConfig(max_length=max_length, **data_settings)
     examples = load_examples(source, config.columns, on_bad_row=config.on_bad_row)
-    tokenizer = load_tokenizer(model, processing_class, trust_remote_code=trust_remote_code)
-    if isinstance(model, str | os.PathLike):
-        model = load_model(model, trust_remote_code=trust_remote_code, trainable=False).to(devices.pick_device())
-    data = prepare(examples, tokenizer, config, job="score", encoder_decoder=model.config.is_encoder_decoder)
+    tokenizer = load_tokenizer(
+        model, processing_class, trust_remote_code=trust_remote_code, model_revision=model_revision
+    )
+    by_name = isinstance(model, str | os.PathLike)
+    model = load_model(
+        model,
+        trainable=False,
+        trust_remote_code=trust_remote_code,
+        dtype=dtype,
+        model_revision=model_revision,
+        model_init_kwargs=model_init_kwargs,
+        load_in_4bit=load_in_4bit,
+        load_in_8bit=load_in_8bit,
+    )
+    if by_name:
+        model.to(devices.pick_device())
+    seq2seq, context = model.config.is_encoder_decoder, context_length(model.config)
+    data = prepare(examples, tokenizer, config, job="score", encoder_decoder=seq2seq, context=context)
     scorer, rows = make_scorer(model, micro_batch_tokens=micro_batch_tokens), []
     with evaluating(model), tuned(model), devices.autocast(device_of(model), torch.bfloat16 if bf16 else torch.float32):
         for start in range(0, len(data), _WINDOW):

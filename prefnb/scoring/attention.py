@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/scoring/05_attention.ipynb #c02
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from prefnb.scoring.accelerators import upload
+from prefnb.scoring.patches import patched
 from prefnb.scoring.tree import Indices, Tree
 
 Rule = Callable[..., Tensor]  # transformers' mask function: (batch, head, query position, key position) -> may attend
@@ -30,10 +32,11 @@ class NoTree(Exception):
     """The model does something that a tree cannot stand in for."""
 
 # %% ../../nbs/scoring/05_attention.ipynb #c04
-def earliest_seen(rule: Rule, length: int, device: torch.device | str = "cpu") -> Indices:
+def earliest_seen(rule: Rule, length: int) -> Indices:
     """For each of `length` positions, the first position that `rule` lets it attend to."""
     if rule is causal_mask_function:
         return np.zeros(length, np.int64)
+    device = rule(*torch.zeros(4, dtype=torch.long)).device
     position = torch.arange(length, device=device)
     zero = position.new_zeros(())
     low, high = torch.zeros_like(position), position
@@ -120,16 +123,27 @@ class TreeMask:
         self.tree, self.earliest, self.device = tree, earliest, torch.device(device)
         self.height, self.causal_from = (192, 1024) if self.device.type == "cpu" else (1024, 512)
         self.applies_cap = True
-        self._plans: dict[bool, list[tuple[Block, Tensor]]] = {}
-        self._masks: dict[tuple[Block, torch.dtype], Tensor] = {}
+        self._plans: dict[bool, list[tuple[Block, Tensor, Tensor | None]]] = {}
+
+    def build(self) -> None:
+        """Do ahead of the model's call what its first layer would otherwise wait for."""
+        self._plan(fused=True)
+
+    def _plan(self, fused: bool) -> list[tuple[Block, Tensor, Tensor | None]]:
+        """Each block with its keys and, if the fused kernel needs one for it, its mask."""
+        if fused not in self._plans:
+            blocks = blocks_of(self.tree, self.earliest, self.height, self.causal_from if fused else np.inf)
+            keys = upload(np.concatenate([block.keys for block in blocks]), self.device)
+            self._plans[fused] = [
+                (block, own, self._seen(block, own) if fused and not block.causal else None)
+                for block, own in zip(blocks, keys.split([len(block.keys) for block in blocks]), strict=True)
+            ]
+        return self._plans[fused]
 
     @cached_property
     def _columns(self) -> Tensor:
         """`[3, N]`: each token's end, its depth, and the earliest depth that it sees."""
-        return self._here(np.stack([self.tree.end, self.tree.depth, self.earliest[self.tree.depth]]))
-
-    def _here(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self.device, non_blocking=self.device.type != "mps")
+        return upload(np.stack([self.tree.end, self.tree.depth, self.earliest[self.tree.depth]]), self.device)
 
     def _seen(self, block: Block, keys: Tensor) -> Tensor:
         end, depth, earliest = self._columns
@@ -137,7 +151,9 @@ class TreeMask:
         seen: Tensor = (keys <= queries) & (queries < end[keys]) & (depth[keys] >= earliest[queries])
         return seen
 
-    def _block(self, block: Block, keys: Tensor, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+    def _block(
+        self, block: Block, keys: Tensor, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, style: Style
+    ) -> Tensor:
         first, ancestors = int(block.keys[0]), len(block.keys) - query.shape[2]
         contiguous = block.stop - first == len(block.keys)
         key, value = (t[:, first : block.stop] if contiguous else t.index_select(1, keys) for t in (key, value))
@@ -145,37 +161,31 @@ class TreeMask:
         if block.causal:  # the kernel wants as many queries as keys
             query = nn.functional.pad(query, (0, 0, ancestors, 0)) if ancestors else query
             return _fused(query, key, value, None, style)[:, :, ancestors:]
-        if style.softcap is None and style.sinks is None:
-            if (block, query.dtype) not in self._masks:
-                self._masks[block, query.dtype] = self._seen(block, keys).to(query.dtype).log()  # 0 or -inf
-            return _fused(query, key, value, self._masks[block, query.dtype], style)
+        if mask is not None:
+            return _fused(query, key, value, mask, style)
         operands = query, key, value, lambda: self._seen(block, keys), style
         result: Tensor = checkpoint(_written_out, *operands, use_reentrant=False)
         return result
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         """From `[1, heads, N, d]` each, to `[1, N, heads, d]`. Keys and values may have fewer heads."""
-        fused = style.softcap is None and style.sinks is None
-        if fused not in self._plans:
-            blocks = blocks_of(self.tree, self.earliest, self.height, self.causal_from if fused else np.inf)
-            self._plans[fused] = [(block, self._here(block.keys)) for block in blocks]
-        plan = self._plans[fused]
+        plan = self._plan(fused=style.softcap is None and style.sinks is None)
         query, key, value = (t.transpose(1, 2) for t in (query, key, value))  # tokens first, as they lie in memory
-        queries = query.split([block.stop - block.start for block, _ in plan], 1)
+        queries = query.split([block.stop - block.start for block, _, _ in plan], 1)
         outputs = [
-            self._block(block, keys, part.transpose(1, 2), key, value, style).transpose(1, 2)
-            for (block, keys), part in zip(plan, queries, strict=True)
+            self._block(*planned, part.transpose(1, 2), key, value, style).transpose(1, 2)
+            for planned, part in zip(plan, queries, strict=True)
         ]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
 
 # %% ../../nbs/scoring/05_attention.ipynb #c17
 _NAME = __name__  # so that running this notebook leaves the package's own registration alone
 _HARMLESS = {"position_ids", "cache_position"}  # tensors that models pass along, and attention does not read
-_masks: ContextVar[Callable[[Rule, Any], TreeMask]] = ContextVar("masks")
+_masks: ContextVar[Callable[[Rule], TreeMask]] = ContextVar("masks")
 
 
-def _make_mask(*, mask_function: Rule = causal_mask_function, device: Any = "cpu", **_: Any) -> TreeMask:
-    return _masks.get()(mask_function, device)
+def _make_mask(*, mask_function: Rule = causal_mask_function, **_: Any) -> TreeMask:
+    return _masks.get()(mask_function)
 
 
 def _attention(
@@ -203,23 +213,35 @@ AttentionMaskInterface.register(_NAME, _make_mask)
 AttentionInterface.register(_NAME, torch.compiler.disable(_attention))
 
 # %% ../../nbs/scoring/05_attention.ipynb #c19
-@contextmanager
-def reading(tree: Tree, model: nn.Module, kind: Callable[..., TreeMask] = TreeMask) -> Iterator[None]:
-    """A context in which `model` takes its one row of input to be `tree`."""
+class TreeMasks:
+    """The masks of one tree: one for each window that the model asks for."""
 
-    def mask(rule: Rule, device: Any) -> TreeMask:
-        made = kind(tree, earliest_seen(rule, int(tree.depth.max()) + 1, device), device)
-        made.applies_cap = all(name != "sdpa" for _, name in names)
+    def __init__(self, tree: Tree, device: torch.device, kind: Callable[..., TreeMask] = TreeMask) -> None:
+        self.tree, self.device, self.kind = tree, device, kind
+        self.rules: list[Rule] = []  # those asked for, which the next tree can have ready
+        self._made: dict[bytes, TreeMask] = {}
+
+    def under(self, rule: Rule) -> TreeMask:
+        earliest = earliest_seen(rule, int(self.tree.depth.max()) + 1)
+        if earliest.tobytes() not in self._made:
+            self._made[earliest.tobytes()] = self.kind(self.tree, earliest, self.device)
+        return self._made[earliest.tobytes()]
+
+
+@contextmanager
+def tree_attention(masks: TreeMasks, configs: Sequence[Any]) -> Iterator[None]:
+    """A context in which the model with these configs takes its one row of input to be the tree of `masks`."""
+    applies_cap = all(config._attn_implementation != "sdpa" for config in configs)
+
+    def mask(rule: Rule) -> TreeMask:
+        masks.rules.append(rule)
+        made = masks.under(rule)
+        made.applies_cap = applies_cap
         return made
 
-    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
-    names = [(c, c._attn_implementation_internal) for c in configs.values() if hasattr(c, "_attn_implementation")]
     token = _masks.set(mask)
     try:
-        for config, _ in names:
-            config._attn_implementation_internal = _NAME
-        yield
+        with patched([(config, "_attn_implementation_internal", _NAME) for config in configs]):
+            yield
     finally:
-        for config, name in names:
-            config._attn_implementation_internal = name
         _masks.reset(token)

@@ -6,10 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/scoring/02_batching.ipynb #c02
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from torch import Tensor
 
 from prefnb.data.examples import Tokenized
 from prefnb.scoring.tree import Indices, common_length
+
+if TYPE_CHECKING:
+    from prefnb.scoring.forward import TreeInputs
 
 Layout = Literal["tree", "rows", "encoder_decoder"]
 
@@ -29,6 +32,7 @@ class MicroBatch:
     slots: Tensor  # for each scored token here, its row in the step's [T, 3]
     owners: tuple[int, ...]  # for each example here, its index in the step
     tokens: int  # the cost that the planner reckoned with
+    inputs: "TreeInputs | None" = None  # its tree and masks, if they were built ahead
 
     def __repr__(self) -> str:
         return f"MicroBatch(examples {list(self.owners)}, {self.tokens} tokens, {len(self.slots)} scored)"
@@ -74,11 +78,13 @@ class _Piece:
     slots: Indices
 
 
-def _pieces(example: Tokenized, owner: int, first_slot: int, budget: int, layout: Layout) -> list[_Piece]:
+def _pieces(
+    example: Tokenized, owner: int, first_slot: int, budget: int, layout: Layout, slack: int = 2
+) -> list[_Piece]:
     """The example whole, or cut into runs of answers."""
     bounds = first_slot + np.cumsum([0, *map(np.count_nonzero, example.scored)])
     whole = [_Piece(example, owner, np.arange(bounds[0], bounds[-1]))]
-    if len(example.answers) < 2 or _Load(layout).add(example) <= 2 * budget:
+    if len(example.answers) < 2 or _Load(layout).add(example) <= slack * budget:
         return whole
     if layout != "rows" and len(example.prompt) + max(map(len, example.answers)) > budget:
         budget += len(example.prompt)
@@ -89,9 +95,14 @@ def _pieces(example: Tokenized, owner: int, first_slot: int, budget: int, layout
 
     pieces, start, count = [], 0, len(example.answers)
     while start < count:
-        stop = start + 1
-        while stop < count and _Load(layout).add(part(start, stop + 1)) <= budget:
-            stop += 1
+        stops = range(start + 2, count + 1)
+        stop = (
+            start
+            + 1
+            + bisect_right(
+                stops, budget, key=lambda stop: _Load(layout).add(part(start, stop)), hi=min(len(stops), budget)
+            )
+        )
         pieces.append(_Piece(part(start, stop), owner, np.arange(bounds[start], bounds[stop])))
         start = stop
     return pieces if len(pieces) > 1 else whole
@@ -123,13 +134,14 @@ def plan(
     ranks: int = 1,
     encoder_decoder: bool = False,
     padded: bool = False,
+    slack: int = 2,
 ) -> list[list[MicroBatch]]:
     """For each rank, equally many micro-batches. Together they hold every scored token of the step exactly once."""
     layout: Layout = "encoder_decoder" if encoder_decoder else "rows" if padded else "tree"
     pieces: list[_Piece] = []
     slot = 0
     for owner, example in enumerate(examples):
-        pieces += _pieces(example, owner, slot, micro_batch_tokens, layout)
+        pieces += _pieces(example, owner, slot, micro_batch_tokens, layout, slack)
         slot += sum(map(np.count_nonzero, example.scored))
     if layout == "tree":
         pieces.sort(key=lambda piece: piece.example.prompt.tobytes())

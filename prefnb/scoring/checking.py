@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import notify
-from prefnb.scoring.attention import NoTree, TreeMask
-from prefnb.scoring.flex import FlexMask, can_compile
+from prefnb.scoring.attention import NoTree
+from prefnb.scoring.forward import TreeInputs, by_length, device_of, forward_rows, forward_tree
 from prefnb.scoring.head import Head
-from prefnb.scoring.reading import by_length, device_of, read_rows, read_tree
+from prefnb.scoring.patches import Patches, patched
 from prefnb.scoring.tree import Path, Tree, paths_of
 
-Level = Literal["flex", "tree", "rows", "single"]
+Level = Literal["tree", "rows", "single"]
 
 # %% ../../nbs/scoring/08_checking.ipynb #c04
 def probe_paths(model: Any, examples: Sequence[Tokenized], stretch: int = 1) -> list[Path]:
@@ -43,7 +43,8 @@ def plain_logps(model: Any, paths: Sequence[Path]) -> Tensor:
     for path in paths:
         tokens = torch.tensor(path.tokens, device=device_of(model)).long()[None]
         logits = model(input_ids=tokens, use_cache=False).logits[0, -len(path.tokens) :]
-        found.append(logits[path.asked].float().log_softmax(-1)[np.arange(len(path.asked)), path.targets])
+        asked, targets = (torch.tensor(indices, device=logits.device) for indices in (path.asked, path.targets))
+        found.append(logits[asked].float().log_softmax(-1).gather(1, targets[:, None])[:, 0])
     return torch.cat(found)
 
 # %% ../../nbs/scoring/08_checking.ipynb #c06
@@ -64,7 +65,7 @@ def agree(ours: Tensor, truth: Tensor, tolerance: float) -> bool:
     return bool((ours - truth).abs().mean() <= tolerance * truth.std() + 1e-7 * truth.abs().mean())
 
 # %% ../../nbs/scoring/08_checking.ipynb #c08
-def _last_branch(head: Head, paths: Sequence[Path], kind: type[TreeMask]) -> tuple[Tensor, Tensor]:
+def _last_branch(head: Head, patches: Patches, paths: Sequence[Path]) -> tuple[Tensor, Tensor]:
     """The tree's log-probabilities, and the gradient `[N, d]` of its last token's score by each token's embedding."""
     nudges = []
 
@@ -72,34 +73,24 @@ def _last_branch(head: Head, paths: Sequence[Path], kind: type[TreeMask]) -> tup
         nudges.append(torch.zeros_like(embedded, requires_grad=True))
         return embedded + nudges[-1]
 
-    with torch.enable_grad(), head.model.get_input_embeddings().register_forward_hook(nudge):
-        logps = read_tree(head, paths, kind=kind).values(head)[:, 0]
+    training = patched([(layer, "training", True) for layer in patches.layers if patches.checkpointing])
+    with torch.enable_grad(), training, head.model.get_input_embeddings().register_forward_hook(nudge):
+        logps = forward_tree(head, patches, TreeInputs.of(head.model, paths)).values(head)[:, 0]
         [gradient] = torch.autograd.grad(logps[int(Tree.of(paths).asked.argmax())], nudges[:1])
     return logps.detach(), gradient.flatten(0, -2).float()
 
 
-def _try_tree(head: Head, paths: Sequence[Path], truth: Tensor) -> None:
+def _try_tree(head: Head, patches: Patches, paths: Sequence[Path], truth: Tensor) -> None:
     if any(getattr(c, "alora_invocation_tokens", None) for c in getattr(head.model, "peft_config", {}).values()):
         raise NoTree("its adapter switches on part of the way along each row")
-    logps, gradient = _last_branch(head, paths, TreeMask)
-    if gradient[torch.from_numpy(Tree.of(paths).end < len(gradient))].any():
+    logps, gradient = _last_branch(head, patches, paths)
+    if gradient.cpu()[torch.from_numpy(Tree.of(paths).end < len(gradient))].any():
         raise NoTree("a layer other than attention mixes its tokens")
     if not agree(logps, truth, tolerance(head.model)):
         raise NoTree("its scores differ from those of its own forward pass")
 
-# %% ../../nbs/scoring/08_checking.ipynb #c10
-def _try_compiled(head: Head, paths: Sequence[Path], kind: type[TreeMask], compiled_head: bool) -> None:
-    expected, expected_gradient = _last_branch(head, paths, TreeMask)
-    before, head.compiled = head.compiled, compiled_head
-    logps, gradient = _last_branch(head, paths, kind)
-    head.compiled, allowed = before, tolerance(head.model)
-    if not agree(logps, expected, allowed):
-        raise NoTree("its scores differ")
-    if not (gradient - expected_gradient).norm() <= 2 * allowed * expected_gradient.norm():
-        raise NoTree("its gradients differ")
-
-
-def _failure(trial: Callable[[], None]) -> str | None:
+# %% ../../nbs/scoring/08_checking.ipynb #c09
+def failure_of(trial: Callable[[], None]) -> str | None:
     """Why `trial` failed, in a few words. Any error counts, since the slower path does not depend on what failed."""
     try:
         trial()
@@ -113,17 +104,7 @@ def _failure(trial: Callable[[], None]) -> str | None:
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
     return None
 
-
-def _compiled_level(head: Head, paths: Sequence[Path], kind: type[TreeMask]) -> Level:
-    failure = _failure(partial(_try_compiled, head, paths, TreeMask, True))
-    head.compiled = failure is None
-    if failure:
-        notify(f"the output head runs uncompiled: the compiled one failed its check ({failure}).")
-    if failure := _failure(partial(_try_compiled, head, paths, kind, head.compiled)):
-        notify(f"attention runs on SDPA: FlexAttention failed its check ({failure}).")
-    return "tree" if failure else "flex"
-
-# %% ../../nbs/scoring/08_checking.ipynb #c12
+# %% ../../nbs/scoring/08_checking.ipynb #c11
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """A context without dropout or gradients, in which gradients can still be switched on."""
@@ -137,38 +118,33 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def self_check(head: Head, examples: Sequence[Tokenized] = ()) -> Level:
+def self_check(head: Head, patches: Patches, examples: Sequence[Tokenized] = ()) -> Level:
     """The fastest level at which the head's model gives its own numbers. Teaches `head` on the way."""
     model, device = head.model, device_of(head.model)
     name, paths = model.config.model_type, probe_paths(model, examples)
     short = by_length(model, paths)
     paths = [paths[index] for index in short[0] or short[1]] if short else paths
     with evaluating(model):
-        with torch.autocast(device.type, enabled=False):
-            truth = plain_logps(model, paths)
-            if not truth.isfinite().all():
-                notify(f"{name} gives scores that are not finite, so nothing can be checked: it reads padded rows.")
-                return "rows"
-            head.learn(
-                lambda: model(input_ids=torch.tensor(paths[0].tokens, device=device).long()[None], use_cache=False)
-            )
+        truth = plain_logps(model, paths)
+        if not truth.isfinite().all():
+            notify(f"{name} gives scores that are not finite, so nothing can be checked: it reads padded rows.")
+            return "rows"
+        head.learn(lambda: model(input_ids=torch.tensor(paths[0].tokens, device=device).long()[None], use_cache=False))
 
-            def try_rows(count: int) -> None:
-                logps = read_rows(head, paths[:count]).values(head)[:, 0]
-                if not agree(logps, truth[: len(logps)], tolerance(model)):
-                    raise NoTree("its scores change when rows are padded")
+        def try_rows(count: int) -> None:
+            logps = forward_rows(head, patches, paths[:count]).values(head)[:, 0]
+            if not agree(logps, truth[: len(logps)], tolerance(model)):
+                raise NoTree("its scores change when rows are padded")
 
-            no_tree = _failure(partial(_try_tree, head, paths, truth))
-            if no_tree and head.known and _failure(partial(try_rows, 1)):  # the head is at fault, and maybe it alone
-                head.finish = None
-                no_tree = _failure(partial(_try_tree, head, paths, truth))
-            no_rows = no_tree and _failure(partial(try_rows, len(paths)))
-        if not head.known:
-            notify(
-                f"{name} has an output head of an unknown kind, so it computes whole logits, which takes more memory."
-            )
-        if no_tree:
-            how = "one answer at a time" if no_rows else "padded rows"
-            notify(f"{name} cannot share prefixes ({no_rows or no_tree}), so it reads {how}: same scores, but slower.")
-            return "single" if no_rows else "rows"
-        return _compiled_level(head, probe_paths(model, examples, 32), FlexMask) if can_compile(device) else "tree"
+        no_tree = failure_of(partial(_try_tree, head, patches, paths, truth))
+        if no_tree and head.known and failure_of(partial(try_rows, 1)):  # the head is at fault, and maybe it alone
+            head.finish = None
+            no_tree = failure_of(partial(_try_tree, head, patches, paths, truth))
+        no_rows = no_tree and failure_of(partial(try_rows, len(paths)))
+    if not head.known:
+        notify(f"{name} has an output head of an unknown kind, so it computes whole logits, which takes more memory.")
+    if not no_tree:
+        return "tree"
+    how = "one answer at a time" if no_rows else "padded rows"
+    notify(f"{name} cannot share prefixes ({no_rows or no_tree}), so it reads {how}: same scores, but slower.")
+    return "single" if no_rows else "rows"

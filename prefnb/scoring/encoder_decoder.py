@@ -7,24 +7,25 @@ __all__ = []
 
 # %% ../../nbs/scoring/13_encoder_decoder.ipynb #c02
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from prefnb.data.examples import Ids, Tokenized
 from prefnb.errors import ConfigError, notify
+from prefnb.scoring.accelerators import upload
 from prefnb.scoring.attention import NoTree
 from prefnb.scoring.batching import MicroBatch, plan
-from prefnb.scoring.checking import Level, _failure, agree, evaluating, tolerance
-from prefnb.scoring.folding import Folding, folded
+from prefnb.scoring.checking import Level, agree, evaluating, failure_of, tolerance
+from prefnb.scoring.folding import Folding, attention_modules
+from prefnb.scoring.forward import device_of
 from prefnb.scoring.grids import Grid, Question, grids_of, groups_of, questions_of
-from prefnb.scoring.head import Head
-from prefnb.scoring.reading import device_of
 from prefnb.scoring.scorer import Scorer
 
 # %% ../../nbs/scoring/13_encoder_decoder.ipynb #c05
@@ -46,34 +47,41 @@ def plain_logps(model: Any, examples: Sequence[Tokenized]) -> Tensor:
     for example in examples:
         for answer, scored in zip(example.answers, example.scored, strict=True):
             logps = _plain_call(model, example.prompt, answer).logits[0].float().log_softmax(-1)
-            found.append(logps[np.flatnonzero(scored), answer[scored]])
+            places = (
+                upload(indices.astype(np.int64), logps.device) for indices in (np.flatnonzero(scored), answer[scored])
+            )
+            found.append(logps[*places])
     return torch.cat(found)
 
 # %% ../../nbs/scoring/13_encoder_decoder.ipynb #c07
-def _read(head: Head, grid: Grid, folding: Folding | None) -> Tensor:
+def _read(scorer: "EncoderDecoderScorer", grid: Grid, folding: Folding | None) -> Tensor:
     """The states `[n, d]` that predict the grid's scored tokens."""
-    model, device = head.model, device_of(head.model)
+    model, device = scorer.model, device_of(scorer.model)
     inputs = {
         "input_ids": grid.prompts,
         "attention_mask": grid.mask,
         "decoder_input_ids": _shifted(model, grid.answers),
     }
-    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    inputs = {name: upload(tensor, device) for name, tensor in inputs.items()}
     if folding and folding.encoded is not None:
         inputs["encoder_outputs"] = folding.for_decoder(folding.encoded)
-    with folded(model, folding):
-        states, _ = head.catch(lambda: model(**inputs, use_cache=False))
-    return states.flatten(0, 1)[(grid.slots.flatten() >= 0).nonzero()[:, 0].to(device)]
+
+    def hooks(module: nn.Module) -> AbstractContextManager[None]:
+        return folding.on(scorer.encoder, scorer.attention_within(module)) if folding else nullcontext()
+
+    with scorer.patches.applied(hooks):
+        states, _ = scorer.head.catch(lambda: model(**inputs, use_cache=False))
+    return states.flatten(0, 1).index_select(0, upload((grid.slots.flatten() >= 0).nonzero()[:, 0], device))
 
 
-def _read_group(head: Head, grids: Sequence[Grid], level: Level | None) -> Iterator[Tensor]:
+def _read_group(scorer: "EncoderDecoderScorer", grids: Sequence[Grid], level: Level | None) -> Iterator[Tensor]:
     encoded = None
     for grid in grids:
         folding = None if level == "single" else Folding(len(grid.answers), grid.width, level == "tree", encoded)
         if encoded is not None and torch.is_grad_enabled():
-            yield checkpoint(_read, head, grid, folding, use_reentrant=False)
+            yield checkpoint(_read, scorer, grid, folding, use_reentrant=False)
         else:
-            yield _read(head, grid, folding)
+            yield _read(scorer, grid, folding)
         encoded = folding.encoded if folding else None
 
 # %% ../../nbs/scoring/13_encoder_decoder.ipynb #c09
@@ -99,12 +107,12 @@ def _self_check(scorer: "EncoderDecoderScorer", examples: Sequence[Tokenized]) -
         if not agree(scorer._score(groups, level)[:, 0], truth, tolerance(model)):
             raise NoTree("its scores differ from those of its own forward pass")
 
-    if not (no_tree := _failure(partial(trial, "tree"))):
+    if not (no_tree := failure_of(partial(trial, "tree"))):
         return "tree"
-    if head.known and _failure(partial(trial, "single")):  # the head is at fault, and maybe it alone
+    if head.known and failure_of(partial(trial, "single")):  # the head is at fault, and maybe it alone
         head.finish = None
-        no_tree = _failure(partial(trial, "tree"))
-    no_rows = no_tree and _failure(partial(trial, "rows"))
+        no_tree = failure_of(partial(trial, "tree"))
+    no_rows = no_tree and failure_of(partial(trial, "rows"))
     if no_tree:
         how = "reads one answer at a time" if no_rows else "makes its keys and values again for each answer"
         notify(f"{name} cannot share a prompt ({no_rows or no_tree}), so it {how}: same scores, but slower.")
@@ -117,13 +125,34 @@ _CPU_CALL_COST, _DEVICE_CALL_COST = 150, 2048  # what one more call of the model
 class EncoderDecoderScorer(Scorer):
     """Scores examples with an encoder-decoder model, and leaves the model as it found it."""
 
+    def __init__(self, model: Any, *, micro_batch_tokens: int | None = None) -> None:
+        super().__init__(model, micro_batch_tokens=micro_batch_tokens)
+        self._attention_within: dict[nn.Module, list[nn.Module]] = {}
+
+    @property
+    def encoder(self) -> nn.Module:
+        encoder: nn.Module = self.model.get_encoder()
+        return encoder
+
+    def attention_within(self, module: nn.Module) -> list[nn.Module]:
+        """The decoder's attention modules that lie in `module`, which is the model or one of its layers."""
+        if module not in self._attention_within:
+            everywhere = (
+                attention_modules(self.model.get_decoder())
+                if module is self.model
+                else self.attention_within(self.model)
+            )
+            inside = set(module.modules())
+            self._attention_within[module] = [each for each in everywhere if each in inside]
+        return self._attention_within[module]
+
     @property
     def pad_id(self) -> int:
         return getattr(self.model.config, "pad_token_id", None) or 0
 
     @property
     def sharded(self) -> bool:
-        return any(hasattr(parameter, "ds_id") for parameter in self.model.parameters())
+        return hasattr(next(self.model.parameters()), "ds_id")
 
     def _enforce(self, examples: Sequence[Tokenized]) -> None:
         for example in examples:  # the encoder and the decoder each count positions from 0
@@ -132,7 +161,7 @@ class EncoderDecoderScorer(Scorer):
 
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         self._enforce(probe)
-        with evaluating(self.model), torch.autocast(device_of(self.model).type, enabled=False):
+        with evaluating(self.model):
             self.level = _self_check(self, probe)
         if not self.head.known:
             kind = self.model.config.model_type
@@ -145,7 +174,7 @@ class EncoderDecoderScorer(Scorer):
             self.check(examples[:8])
         self._enforce(examples)
         if self.sharded or self.level == "single":
-            return plan(examples, self.micro_batch_tokens, ranks=ranks, encoder_decoder=True)
+            return plan(examples, self.micro_batch_tokens, ranks=ranks, encoder_decoder=True, slack=self.slack)
         joined = [
             replace(e, answers=(np.concatenate(e.answers),), scored=(np.concatenate(e.scored),)) for e in examples
         ]
@@ -154,7 +183,10 @@ class EncoderDecoderScorer(Scorer):
             for share in plan(joined, self.micro_batch_tokens, ranks=ranks, encoder_decoder=True)
         ]
 
-    def forward(self, examples: Sequence[Tokenized]) -> Tensor:
+    def prepared(self, batch: MicroBatch) -> MicroBatch:
+        return batch
+
+    def forward(self, examples: Sequence[Tokenized], inputs: object = None) -> Tensor:
         if self.router_loss:
             raise ConfigError("router_aux_loss_coef is for causal models only. Set it to 0.")
         if self.level is None:
@@ -176,7 +208,8 @@ class EncoderDecoderScorer(Scorer):
         return [grids_of(group, self.pad_id, budget) for group in groups_of(questions, call_cost)]
 
     def _score(self, groups: Sequence[Sequence[Grid]], level: Level | None) -> Tensor:
-        states = torch.cat([each for grids in groups for each in _read_group(self.head, grids, level)])
+        states = torch.cat([each for grids in groups for each in _read_group(self, grids, level)])
         slots = torch.cat([grid.slots[grid.slots >= 0] for grids in groups for grid in grids])
         targets = torch.cat([grid.answers[grid.slots >= 0] for grids in groups for grid in grids])
-        return self.head(states, targets.to(states.device), self.log_sum_p2)[slots.argsort().to(states.device)]
+        values = self.head(states, upload(targets, states.device), self.log_sum_p2)
+        return values.index_select(0, upload(slots.argsort(), states.device))

@@ -6,9 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/scoring/06_flex.ipynb #c02
-from collections.abc import Callable
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,27 +16,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from prefnb.scoring.accelerators import CompiledOnce, any_size, seconds_per_call, upload
 from prefnb.scoring.attention import Style, TreeMask
 from prefnb.scoring.tree import Indices, Tree
 
 _TILE = 128
 
-
-def can_compile(device: torch.device) -> bool:
-    """Whether Triton kernels are worth trying on `device`."""
-    from torch.utils._triton import has_triton
-
-    return device.type not in ("cpu", "mps", "npu") and has_triton()
-
 # %% ../../nbs/scoring/06_flex.ipynb #c04
-def bucket(size: int) -> int:
-    """The padded length for a tree of `size` tokens."""
-    return max(4 * _TILE, 1 << (size - 1).bit_length())
+def padded_size(size: int) -> int:
+    """The length that the kernel is given for a tree of `size` tokens."""
+    return _TILE * max(4, -(-size // _TILE))
 
 
 def padded_columns(tree: Tree, earliest: Indices) -> Indices:
-    """`[3, bucket]`: each token's end, its depth, and the earliest depth that it sees."""
-    columns = np.zeros((3, bucket(len(tree))), np.int64)
+    """`[3, padded size]`: each token's end, its depth, and the earliest depth that it sees."""
+    columns = np.zeros((3, padded_size(len(tree))), np.int64)
     columns[0] = np.arange(columns.shape[1]) + 1
     columns[:, : len(tree)] = tree.end, tree.depth, earliest[tree.depth]
     return columns
@@ -52,54 +46,133 @@ def tiles_of(columns: Indices) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     return some & ~full, full
 
 # %% ../../nbs/scoring/06_flex.ipynb #c11
-@cache
-def _compiled() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+def _attend(
+    operands: Sequence[Tensor], table: Sequence[Tensor], scale: float | None, cap: float | None
+) -> tuple[Tensor, Tensor | None]:
+    query, key, value = operands
+    end, depth, earliest, *tiles = table
+
+    def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < end[key]) & (depth[key] >= earliest[query])
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score if cap is None else cap * torch.tanh(score / cap)
+
+    mask = BlockMask((query.shape[2], key.shape[2]), *tiles, (_TILE, _TILE), seen)  # type: ignore[call-arg, arg-type]
+    grouped, request = query.shape[1] != key.shape[1], AuxRequest(lse=query.requires_grad)
+    output, extra = flex_attention(query, key, value, capped, mask, scale, grouped, return_aux=request)
+    return output, extra.lse
 
 
-@cache
-def _capped(cap: float) -> Callable[..., Tensor]:
-    return lambda score, *_: cap * torch.tanh(score / cap)
+_KERNEL = CompiledOnce(_attend)
+
+
+def operand_type(query: Tensor) -> torch.dtype:
+    """The type in which attention runs just now."""
+    kind = query.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
 
 
 class FlexMask(TreeMask):
-    """A `TreeMask` that attends in one block-sparse kernel."""
+    """A `TreeMask` that attends in one block-sparse kernel, where one was compiled for the call."""
+
+    def build(self) -> None:
+        _ = self.table
 
     @cached_property
-    def table(self) -> BlockMask:
+    def table(self) -> list[Tensor]:
+        """The three columns; then the masked and the full tiles of each row, and of each column, as lists."""
         columns = padded_columns(self.tree, self.earliest)
-        end, depth, earliest = (self._here(column).int() for column in columns)
-
-        def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < end[key]) & (depth[key] >= earliest[query])
-
-        lists = [(tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")) for tiles in tiles_of(columns)]
-        counts, places, full_counts, full_places = (self._here(a).int()[None, None] for pair in lists for a in pair)
-        return BlockMask.from_kv_blocks(counts, places, full_counts, full_places, _TILE, seen)
-
-    def kernel(self, *operands: Tensor, **options: Any) -> Any:
-        # One kernel for each bucket, with and without gradients, is more than torch allows by default.
-        with torch._dynamo.config.patch(recompile_limit=128):
-            return _compiled()(*operands, **options)
+        table = [any_size(upload(column.astype(np.int32), self.device), 0) for column in columns]
+        masked, full = tiles_of(columns)
+        for tiles in (masked, full, masked.T, full.T):
+            counts, places = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
+            table.append(any_size(upload(counts.astype(np.int32).reshape(1, 1, -1), self.device).clone(), 2))
+            table.append(any_size(upload(places.astype(np.int32)[None, None], self.device).clone(), 2, 3))
+        return table
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
-        if style.dropout:
-            return super().attend(query, key, value, style)
-        size, kind = len(self.tree), self.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
-        padded = (
-            nn.functional.pad(t.to(dtype), (0, 0, 0, bucket(size) - size)).contiguous() for t in (query, key, value)
+        output = None if style.dropout else self.by_kernel(query, key, value, style)
+        return super().attend(query, key, value, style) if output is None else output
+
+    def by_kernel(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor | None:
+        size, dtype, records = len(self.tree), operand_type(query), not query.is_cpu
+        operands = []
+        for states in (query, key, value):
+            padded = nn.functional.pad(states.to(dtype), (0, 0, 0, padded_size(size) - size)).contiguous()
+            operands.append(any_size(padded if padded.requires_grad else padded.requires_grad_(records), 2))
+        with torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=False, cache_enabled=False):
+            with torch.set_grad_enabled(records):
+                result = _KERNEL(operands, self.table, style.scale, style.softcap)
+            if result is None:
+                return None
+            output, lse = result
+            if style.sinks is not None:
+                assert lse is not None
+                output = output * torch.sigmoid(lse - style.sinks[:, None])[..., None].to(dtype)
+        return output[:, :, :size].transpose(1, 2).contiguous()
+
+# %% ../../nbs/scoring/06_flex.ipynb #c15
+@dataclass(frozen=True)
+class AttentionCall:
+    """What a layer's attention takes, apart from the number of tokens."""
+
+    shapes: tuple[tuple[int, int], ...]  # heads and width, of the queries, keys and values
+    dtype: torch.dtype
+    style: Style  # without its sinks
+    has_sinks: bool
+
+    def results(self, mask: TreeMask) -> "partial[Tensor]":
+        """A function that attends over random operands, and gives the output and the gradients in one vector."""
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(1, heads, len(mask.tree), width) for heads, width in self.shapes]
+        operands = [torch.randn(shape, generator=generator).to(mask.device, self.dtype) for shape in shapes]
+        sinks = torch.linspace(-1, 1, self.shapes[0][0], device=mask.device) if self.has_sinks else None
+        return partial(_forward_and_backward, mask, operands, replace(self.style, sinks=sinks))
+
+
+@torch.enable_grad()
+def _forward_and_backward(mask: TreeMask, operands: Sequence[Tensor], style: Style) -> Tensor:
+    query, key, value = (each.detach().requires_grad_(not each.is_cpu) for each in operands)
+    output = (mask.by_kernel if isinstance(mask, FlexMask) else mask.attend)(query, key, value, style)
+    if output is None:
+        raise RuntimeError("it would be compiled again for each length")
+    gradients = torch.autograd.grad(output, [query, key, value], output.detach()) if output.requires_grad else ()
+    return torch.cat([each.detach().flatten() for each in (output, *gradients)])
+
+
+class RecordingMask(TreeMask):
+    """Attends as the blocks do, and adds each call to `calls`."""
+
+    def __init__(self, calls: list[AttentionCall], tree: Tree, earliest: Indices, device: torch.device) -> None:
+        super().__init__(tree, earliest, device)
+        self.calls = calls
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        shapes = tuple((states.shape[1], states.shape[3]) for states in (query, key, value))
+        self.calls.append(
+            AttentionCall(shapes, operand_type(query), replace(style, sinks=None), style.sinks is not None)
         )
-        with torch.autocast(kind, enabled=False):
-            result = self.kernel(
-                *padded,
-                score_mod=None if style.softcap is None else _capped(style.softcap),
-                block_mask=self.table,
-                scale=style.scale,
-                enable_gqa=query.shape[1] != key.shape[1],
-                return_aux=None if style.sinks is None else AuxRequest(lse=True),
-            )
-        if style.sinks is not None:
-            result = result[0] * torch.sigmoid(result[1].lse - style.sinks[:, None])[..., None].to(dtype)
-        output: Tensor = result[:, :, :size].transpose(1, 2).contiguous()
-        return output
+        return super().attend(query, key, value, style)
+
+# %% ../../nbs/scoring/06_flex.ipynb #c16
+def compile_flex(calls: Sequence[AttentionCall], trees: Sequence[Tree], device: torch.device) -> None:
+    """Compile the kernel on the first of `trees`. Raises unless it then gives the blocks' results on all of them."""
+    for call in dict.fromkeys(calls):
+        for tree in trees:
+            window = np.maximum(np.arange(len(tree)) - 300, 0)
+            _KERNEL.warming_up = tree is trees[0]
+            try:
+                found = call.results(FlexMask(tree, window, device))().float()
+            finally:
+                _KERNEL.warming_up = False
+            expected = call.results(TreeMask(tree, window, device))().float()
+            allowed = 2e-3 if call.dtype == torch.float32 else 2e-2  # fp32 may mean TF32
+            if not (found - expected).norm() <= allowed * expected.norm():
+                raise RuntimeError("its values or gradients differ")
+
+
+def attention_seconds(kind: type[TreeMask], calls: Sequence[AttentionCall], tree: Tree, device: torch.device) -> float:
+    """The time that all `calls` take over `tree`, forward and backward."""
+    mask = kind(tree, np.zeros(len(tree), np.int64), device)
+    return sum(calls.count(call) * seconds_per_call(call.results(mask)) for call in dict.fromkeys(calls))

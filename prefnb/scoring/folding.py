@@ -7,17 +7,13 @@ __all__ = []
 
 # %% ../../nbs/scoring/11_folding.ipynb #c02
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import gelu
-
-from prefnb.scoring.products import fast_products
-from prefnb.scoring.reading import also_when_recomputed, learned_roots
 
 # %% ../../nbs/scoring/11_folding.ipynb #c05
 _MEMORY = ("key_value_states", "encoder_hidden_states")
@@ -77,59 +73,12 @@ class Folding:
         return output[0].reshape(self.rows, -1, output[0].shape[-1]), *output[1:]
 
     @contextmanager
-    def on(self, encoder: nn.Module, decoder: nn.Module) -> Iterator[None]:
-        """Hook into these modules, and out again."""
+    def on(self, encoder: nn.Module, attention: Sequence[nn.Module]) -> Iterator[None]:
+        """Hook into the encoder and these attention modules of the decoder, and out again."""
         with ExitStack() as hooks:
             hooks.enter_context(encoder.register_forward_pre_hook(self.before_encoder, with_kwargs=True))
             hooks.enter_context(encoder.register_forward_hook(self.after_encoder))
-            for module in attention_modules(decoder) if self.fold and self.width > 1 else []:
+            for module in attention if self.fold and self.width > 1 else []:
                 hooks.enter_context(module.register_forward_pre_hook(self.before_attention, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self.after_attention))
             yield
-
-# %% ../../nbs/scoring/11_folding.ipynb #c12
-@contextmanager
-def _fused_gelu(model: nn.Module) -> Iterator[None]:
-    spelt_out = [m for m in model.modules() if type(m).__name__ == "NewGELUActivation" and "forward" not in vars(m)]
-    try:
-        for module in spelt_out:
-            vars(module)["forward"] = partial(gelu, approximate="tanh")
-        yield
-    finally:
-        for module in spelt_out:
-            del vars(module)["forward"]
-
-# %% ../../nbs/scoring/11_folding.ipynb #c15
-@contextmanager
-def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
-
-
-@contextmanager
-def folded(model: Any, folding: Folding | None) -> Iterator[None]:
-    """Make `folding` hold for a call of `model`, and for whatever of it is computed again in the backward pass."""
-
-    @contextmanager
-    def changes() -> Iterator[None]:
-        hooks = folding.on(model.get_encoder(), model.get_decoder()) if folding else nullcontext()
-        with fast_products(model), _fused_gelu(model), hooks:
-            yield
-
-    has_prefix = learned_roots(model) and model.active_peft_config.peft_type in ("PREFIX_TUNING", "CARTRIDGE")
-    with ExitStack() as stack:
-        for layer in model.modules():
-            checkpoint = vars(layer).get("_gradient_checkpointing_func")
-            if checkpoint and has_prefix:
-                stack.enter_context(_set(layer, "gradient_checkpointing", False))
-            elif checkpoint and getattr(checkpoint, "keywords", {}).get("use_reentrant"):
-                # That older kind follows gradients into a layer's arguments only, and so would miss the encoder.
-                stack.enter_context(
-                    _set(layer, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
-                )
-        stack.enter_context(also_when_recomputed(model, changes))
-        yield

@@ -9,13 +9,16 @@ __all__ = []
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from prefnb.scoring.accelerators import CompiledOnce, any_size
 from prefnb.scoring.products import product, weight_gradient
+
+T = TypeVar("T")
 
 # %% ../../nbs/scoring/04_head.ipynb #c04
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,30 @@ class Summary(NamedTuple):
         return torch.stack([logp, (self.picked >= self.top).float(), self.log_sum2 - 2 * self.log_sum.detach()], 1)
 
 # %% ../../nbs/scoring/04_head.ipynb #c09
+@cache
+def _has_out_dtype(device: torch.device, precision: torch.dtype) -> bool:
+    ones = torch.ones(8, 8, device=device, dtype=precision)
+    try:
+        torch.mm(ones, ones, out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _operand(values: Tensor, precision: torch.dtype) -> Tensor:
+    """`values` rounded to `precision`, in the type that this device multiplies them in."""
+    values = values.to(precision)
+    return values if precision == torch.float32 or _has_out_dtype(values.device, precision) else values.float()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, summed and returned in fp32."""
+    if x.dtype == torch.float32:
+        return product(x, weight, bias)
+    result = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return result if bias is None else result.add_(bias)
+
+# %% ../../nbs/scoring/04_head.ipynb #c12
 def _spans(size: int, step: int) -> Iterator[slice]:
     """Nearly equal slices of at most `step`; for no items, one empty slice."""
     count = max(1, -(-size // step))
@@ -81,15 +108,38 @@ def _tile_gradient(logits: Tensor, targets: Tensor, top: Tensor, per_weight: Ten
     return grad.scatter_add_(1, (targets * inside)[:, None], (for_picked * inside)[:, None])
 
 
-@cache
-def _kernels(compiled: bool) -> tuple[Callable[..., Summary], Callable[..., Tensor]]:
-    if compiled:
-        return torch.compile(Summary.of, dynamic=True), torch.compile(_tile_gradient, dynamic=True)
-    return Summary.of, _tile_gradient
+_KERNELS: dict[Callable[..., Any], CompiledOnce[Any]] = {f: CompiledOnce(f) for f in (Summary.of, _tile_gradient)}
 
-# %% ../../nbs/scoring/04_head.ipynb #c10
+
+def _on_tile(function: Callable[..., T], compiled: bool, logits: Tensor, *rest: Tensor | bool) -> T:
+    """`function` of a tile of logits and of vectors along its rows, by its compiled kernel if there is one."""
+    if compiled:
+        marked = [any_size(each.detach().clone(), 0) if isinstance(each, Tensor) else each for each in rest]
+        result: T | None = _KERNELS[function](any_size(logits, 0, 1), *marked)
+        if result is not None:
+            return result
+    return function(logits, *rest)
+
+
+@torch.no_grad()
+def compile_head(device: torch.device, squares: bool) -> bool:
+    """Compile the work on a tile, and tell whether it gives the uncompiled results on a tile of another shape."""
+    for shape, warming_up in (((300, 9000), True), ((77, 12001), False)):
+        logits = 5 * torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
+        targets, top = torch.arange(shape[0], device=device), logits.amax(1)
+        for function, rest in ((Summary.of, [targets, squares]), (_tile_gradient, [targets, top, top, -top])):
+            _KERNELS[function].warming_up = warming_up
+            try:
+                found, expected = (_on_tile(function, compiled, logits, *rest) for compiled in (True, False))  # type: ignore[arg-type]
+            finally:
+                _KERNELS[function].warming_up = False
+            if not torch.allclose(torch.stack([*found]), torch.stack([*expected]), 1e-4, 1e-5, equal_nan=True):
+                return False
+    return True
+
+# %% ../../nbs/scoring/04_head.ipynb #c13
 class TiledSummary(torch.autograd.Function):
-    """The `Summary` of `finish(hidden @ weight.T + bias)`, in fp32, holding one tile of logits at a time."""
+    """The `Summary` of `finish(hidden @ weight.T + bias)`, holding one tile of fp32 logits at a time."""
 
     @staticmethod
     def forward(
@@ -100,50 +150,56 @@ class TiledSummary(torch.autograd.Function):
         targets: Tensor,
         finish: Finish,
         squares: bool,
+        precision: torch.dtype,
         compiled: bool,
     ) -> tuple[Tensor, ...]:
-        (height, width), (summarise, _) = _tile_shape(hidden), _kernels(compiled and len(hidden) > 1)
+        height, width = _tile_shape(hidden)
+        hidden = _operand(hidden, precision)
         parts = []
         for words in _spans(finish.size or len(weight), width):
-            w, b = weight[words].float(), None if bias is None else bias[words].float()
-            tiles = [
-                summarise(finish(product(hidden[rows], w, b), words), targets[rows] - words.start, squares)
-                for rows in _spans(len(hidden), height)
-            ]
+            w, b = _operand(weight[words], precision), None if bias is None else bias[words].float()
+            tiles = []
+            for rows in _spans(len(hidden), height):
+                logits = finish(_product(hidden[rows], w, b), words)
+                tiles.append(_on_tile(Summary.of, compiled, logits, targets[rows] - words.start, squares))
             parts.append(Summary(*map(torch.cat, zip(*tiles, strict=True))))
         summary = Summary.merged(parts)
         ctx.save_for_backward(hidden, weight, bias, targets, summary.top, summary.log_sum)
         ctx.mark_non_differentiable(summary.top, summary.log_sum2)
-        ctx.finish, ctx.compiled = finish, compiled
+        ctx.finish, ctx.precision, ctx.compiled = finish, precision, compiled
         return tuple(summary)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, for_picked: Tensor, _: Tensor, for_log_sum: Tensor, __: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, top, log_sum = ctx.saved_tensors
-        (height, width), (_summarise, gradient) = _tile_shape(hidden), _kernels(ctx.compiled and len(hidden) > 1)
+        height, width = _tile_shape(hidden)
         finish, per_weight = ctx.finish, for_log_sum / log_sum.exp()
-        to_hidden = torch.zeros_like(hidden)
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for words in _spans(finish.size or len(weight), width):
-                w, b = weight[words].float(), None if bias is None else bias[words].float()
+                w, b = _operand(weight[words], ctx.precision), None if bias is None else bias[words].float()
                 for rows in _spans(len(hidden), height):
-                    logits = finish(product(hidden[rows], w, b), words)
-                    grad = gradient(logits, targets[rows] - words.start, top[rows], per_weight[rows], for_picked[rows])
+                    logits = finish(_product(hidden[rows], w, b), words)
+                    by_row = targets[rows] - words.start, top[rows], per_weight[rows], for_picked[rows]
+                    grad = _on_tile(_tile_gradient, ctx.compiled, logits, *by_row)
                     if finish.cap is not None:
                         grad *= 1 - (logits / finish.cap).square()
                     if finish.scale != 1:
                         grad *= finish.scale
-                    to_hidden[rows] += product(grad, w.T)
-                    if to_weight is not None:
-                        to_weight[words] += weight_gradient(grad, hidden[rows], w)
                     if to_bias is not None:
                         to_bias[words] += grad.sum(0)
-        return to_hidden, to_weight, to_bias, None, None, None, None
+                    grad = grad.to(w.dtype)
+                    to_hidden[rows] += _product(grad, w.T)
+                    if to_weight is not None and w.dtype == torch.float32:
+                        to_weight[words] += weight_gradient(grad, hidden[rows], w)
+                    elif to_weight is not None:
+                        to_weight[words] += _product(grad.T, hidden[rows].T)
+        return to_hidden, to_weight, to_bias, None, None, None, None, None
 
-# %% ../../nbs/scoring/04_head.ipynb #c14
+# %% ../../nbs/scoring/04_head.ipynb #c17
 def _finish_of(layer: nn.Module, run: Callable[[], Any]) -> Finish | None:
     """`run` calls the model on one row of at least four tokens."""
     known = torch.tensor([0.0, 2.0**-10, 2.0**20, 2.0**21])
@@ -163,7 +219,21 @@ def _finish_of(layer: nn.Module, run: Callable[[], Any]) -> Finish | None:
     finish = Finish(bias=bias.clone() if bias.any() else None, size=len(bias))
     return replace(finish, scale=tiny * 2**10, cap=huge) if huge == huger != 0 else replace(finish, scale=huge / 2**20)
 
-# %% ../../nbs/scoring/04_head.ipynb #c16
+# %% ../../nbs/scoring/04_head.ipynb #c19
+def head_precision(hidden: Tensor) -> torch.dtype:
+    """The type of the head's inputs: that of the model's other matrix products."""
+    kind = hidden.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+
+
+def _active(layer: Any) -> Any:
+    """The module that does the work of `layer`, if that is peft's wrapper around an original and a trained copy."""
+    if type(layer).__name__ != "ModulesToSaveWrapper":
+        return layer
+    copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
+    return copies[0] if copies and not layer.disable_adapters else layer.original_module
+
+
 class Head:
     """Scores hidden states as the output head of `model` would. Call `learn` first."""
 
@@ -204,14 +274,16 @@ class Head:
 
     def __call__(self, hidden: Tensor, targets: Tensor, log_sum_p2: bool = False) -> Tensor:
         """`[n, 3]` in fp32, for caught states `[n, d]` and the tokens `[n]` that follow them."""
+        precision = head_precision(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             if self.finish is None:
                 return self._in_chunks(Tensor.float, hidden, targets, log_sum_p2, hidden.shape[-1])
             layer, finish = self.layer, self.finish
             sharded = any(hasattr(p, "ds_id") for p in layer.parameters())  # ZeRO-3, whose hooks change no value
             hooked = "forward" in vars(layer) or (not sharded and (layer._forward_hooks or layer._forward_pre_hooks))
+            layer = layer if sharded or hooked else _active(layer)
             if type(layer).forward is nn.Linear.forward and not hooked:
-                tiled = hidden.float(), layer.weight, layer.bias, targets, finish, log_sum_p2, self.compiled
+                tiled = hidden, layer.weight, layer.bias, targets, finish, log_sum_p2, precision, self.compiled
                 return Summary(*TiledSummary.apply(*tiled)).values()  # type: ignore[no-untyped-call]
             dtype = next((p.dtype for p in layer.parameters() if p.is_floating_point()), hidden.dtype)
 

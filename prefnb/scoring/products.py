@@ -116,7 +116,12 @@ def _kept_by_autograd(factor: Any) -> bool:
     return isinstance(factor, Tensor) and factor.requires_grad and not hasattr(factor, "ds_id")
 
 
-def fast_products(model: nn.Module) -> AbstractContextManager[Any]:
-    """A context in which the linear layers of `model` use the faster library, backward pass included."""
-    worthwhile = prefers_onednn() and any(p.is_cpu and p.numel() >= 2**16 for p in model.parameters())
-    return _OneDNN() if worthwhile else nullcontext()
+def has_large_products(model: nn.Module) -> bool:
+    """Whether `model` is on a CPU, and its layers are large enough to gain from `cpu_kernels`."""
+    sizes = sorted(weight.numel() for weight in model.parameters() if weight.is_cpu)
+    return len(sizes) > 2 and sizes[-3] >= 2**16  # the two largest may be the embedding and the head
+
+
+def cpu_kernels() -> AbstractContextManager[object]:
+    """A context in which linear layers use the faster library, backward pass included."""
+    return _OneDNN() if prefers_onednn() else nullcontext()

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/scoring/09_scorer.ipynb #c02
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,16 @@ from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import ConfigError, DataError
-from prefnb.scoring.attention import TreeMask
+from prefnb.scoring.accelerators import upload
+from prefnb.scoring.attention import Rule, TreeMask
 from prefnb.scoring.batching import MicroBatch, plan
 from prefnb.scoring.checking import Level, self_check
-from prefnb.scoring.flex import FlexMask
+from prefnb.scoring.forward import HiddenStates, TreeInputs, by_length, forward_rows, forward_tree, too_long_for_a_tree
 from prefnb.scoring.head import Head
-from prefnb.scoring.reading import Reading, by_length, read_rows, read_tree, too_long_for_a_tree
+from prefnb.scoring.patches import Patches
 from prefnb.scoring.tree import Path, paths_of
+
+CPU_MICRO_BATCH_TOKENS = 1024
 
 # %% ../../nbs/scoring/09_scorer.ipynb #c04
 class Limits:
@@ -52,10 +56,14 @@ class Limits:
 class Scorer(nn.Module):
     """Scores examples with a causal model, and leaves the model as it found it."""
 
-    def __init__(self, model: Any, *, micro_batch_tokens: int = 1024) -> None:
+    def __init__(self, model: Any, *, micro_batch_tokens: int | None = None) -> None:
         super().__init__()
-        self.model, self.head, self.micro_batch_tokens = model, Head(model), micro_batch_tokens
+        self.model, self.head = model, Head(model)
+        self.micro_batch_tokens = micro_batch_tokens or CPU_MICRO_BATCH_TOKENS
+        self.slack = 2  # an example of up to so many budgets runs whole
         self.level: Level | None = None  # set by `check`
+        self.attention: Callable[..., TreeMask] = TreeMask
+        self.rules: Sequence[Rule] = ()  # the kinds of mask that the model asked for in its last call
         self.log_sum_p2 = False  # whether to fill the third column
         self.router_loss = False  # whether to leave a mixture of experts' balancing loss in `aux_loss`
         self.aux_loss: Tensor | None = None
@@ -65,11 +73,15 @@ class Scorer(nn.Module):
     def limits(self) -> Limits:
         return Limits(self.model)
 
+    @cached_property
+    def patches(self) -> Patches:
+        return Patches(self.model)
+
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         """Choose the level. Call it with the model on its device, under training's autocast, and before sharding."""
         for example in probe:
             self.limits.enforce(example)
-        self.level = self_check(self.head, probe)
+        self.level = self_check(self.head, self.patches, probe)
 
     def plan(self, examples: Sequence[Tokenized], ranks: int = 1) -> list[list[MicroBatch]]:
         """A step's micro-batches for each rank, sized for the way that this scorer lays them out."""
@@ -77,31 +89,51 @@ class Scorer(nn.Module):
             self.check(examples[:8])
         for example in examples:  # here, every rank sees every example, so all of them raise together
             self.limits.enforce(example)
-        return plan(examples, self.micro_batch_tokens, ranks=ranks, padded=self.level in ("rows", "single"))
+        return plan(examples, self.micro_batch_tokens, ranks=ranks, padded=self.level != "tree", slack=self.slack)
 
-    def forward(self, examples: Sequence[Tokenized]) -> Tensor:
+    def prepared(self, batch: MicroBatch) -> MicroBatch:
+        """`batch` with its tree and masks on the device, if it is read as one tree."""
+        paths = paths_of(batch.examples)
+        if self.level != "tree" or by_length(self.model, paths) or too_long_for_a_tree(self.model, paths):
+            return batch
+        inputs = TreeInputs.of(self.model, paths, self.attention)
+        for rule in self.rules:
+            inputs.masks.under(rule).build()
+        return replace(batch, inputs=inputs)
+
+    def forward(self, examples: Sequence[Tokenized], inputs: TreeInputs | None = None) -> Tensor:
         """`[T, 3]` in fp32. Without examples it still runs every layer, and gives `[0, 3]` with a gradient of zeros."""
         if self.level is None:
             self.check(examples[:8])
+        if inputs is not None:
+            return self._values([self._on_tree(inputs)])
         paths = paths_of(examples)
         groups = [[index] for index in range(len(paths))] if self.level == "single" else by_length(self.model, paths)
         if groups is None:
-            return self._values([self._read(paths)])
+            return self._values([self._hidden(paths)])
         groups += [[]] * (self.most_calls(max(1, len(groups))) - len(groups))
-        readings = [self._read([paths[i] for i in group], whole=number > 0) for number, group in enumerate(groups)]
+        calls = [self._hidden([paths[i] for i in group], whole=number > 0) for number, group in enumerate(groups)]
+        values = self._values(calls)
         owner = np.array([i for group in groups for i in group for _ in paths[i].asked], int)
-        return self._values(readings)[torch.from_numpy(owner.argsort(kind="stable"))]
+        return values.index_select(0, upload(owner.argsort(kind="stable"), values.device))
 
-    def _read(self, paths: Sequence[Path], whole: bool = False) -> Reading:
-        options: dict[str, Any] = {"output_router_logits": True} if self.router_loss else {}
-        if self.level in ("rows", "single") or too_long_for_a_tree(self.model, paths):
-            return read_rows(self.head, paths, **options)
-        return read_tree(self.head, paths, kind=FlexMask if self.level == "flex" else TreeMask, whole=whole, **options)
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"output_router_logits": True} if self.router_loss else {}
 
-    def _values(self, readings: Sequence[Reading]) -> Tensor:
+    def _hidden(self, paths: Sequence[Path], whole: bool = False) -> HiddenStates:
+        if self.level != "tree" or too_long_for_a_tree(self.model, paths):
+            return forward_rows(self.head, self.patches, paths, **self._options)
+        return self._on_tree(TreeInputs.of(self.model, paths, self.attention, whole=whole))
+
+    def _on_tree(self, inputs: TreeInputs) -> HiddenStates:
+        inputs.masks.rules = self.rules = []
+        return forward_tree(self.head, self.patches, inputs, **self._options)
+
+    def _values(self, calls: Sequence[HiddenStates]) -> Tensor:
         if self.router_loss:
-            losses = [r.router_loss * len(r.order) for r in readings if isinstance(r.router_loss, Tensor)]
+            losses = [call.router_loss * len(call.order) for call in calls if isinstance(call.router_loss, Tensor)]
             if not losses:
                 raise ConfigError("router_aux_loss_coef is set, but this model has no router loss. Set it to 0.")
-            self.aux_loss = torch.stack(losses).sum() / max(1, sum(len(r.order) for r in readings))
-        return torch.cat([reading.values(self.head, self.log_sum_p2) for reading in readings])
+            self.aux_loss = torch.stack(losses).sum() / max(1, sum(len(call.order) for call in calls))
+        return torch.cat([call.values(self.head, self.log_sum_p2) for call in calls])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from prefnb.data.examples import Tokenized
+from prefnb.scoring.accelerators import upload
 
 # %% ../../nbs/scoring/00_scores.ipynb #c04
 @dataclass(frozen=True, eq=False)
@@ -23,35 +24,32 @@ class Scores:
     logps: Tensor  # [T] log-probability of each token
     answer: Tensor  # [T] the answer that each token belongs to
     example: Tensor  # [A] the example that each answer belongs to
+    tokens: Tensor  # [A] how many scored tokens each answer has
+    first: Tensor  # [E] the index of each example's first answer, so that its answer `k` is `first + k`
+    longest: int  # the most scored tokens in one answer
     top1: Tensor  # [T] 1 where the token is the model's first choice
-    log_sum_p2: Tensor | None = None  # [T] log of the sum of squared probabilities, if it was asked for
+    log_sum_p2: Tensor  # [T] log of the sum of squared probabilities; NaN unless the scorer was asked for it
 
     @classmethod
     def of(cls, examples: Sequence[Tokenized], values: Tensor) -> "Scores":
         """From a scorer's `[T, 3]`, or from log-probabilities `[T]` alone."""
-        masks = [example.scored for example in examples]
-        counts = [np.count_nonzero(mask) for scored in masks for mask in scored]
-        if sum(counts) != len(values):
-            raise ValueError(f"These examples have {sum(counts)} scored tokens, but there are {len(values)} values.")
-        answer, example = (
-            torch.as_tensor(np.repeat(np.arange(len(sizes)), sizes), device=values.device)
-            for sizes in (np.array(counts, int), np.array([len(scored) for scored in masks], int))
-        )
+        lengths = np.array([np.count_nonzero(mask) for example in examples for mask in example.scored], np.int64)
+        widths = np.array([len(example.scored) for example in examples], np.int64)
+        if lengths.sum() != len(values):
+            raise ValueError(f"These examples have {lengths.sum()} scored tokens, but there are {len(values)} values.")
+        owners = [np.repeat(np.arange(len(sizes)), sizes) for sizes in (lengths, widths)]
+        indices = [*owners, lengths, widths.cumsum() - widths]
+        answer, example, tokens, first = upload(np.concatenate(indices), values.device).split([*map(len, indices)])
         if values.ndim == 1:
-            return cls(values, answer, example, torch.zeros_like(values))
-        _, top1, log_sum_p2 = values.detach().unbind(1)
-        asked = not len(values) or not log_sum_p2.isnan().all()
-        return cls(values[:, 0], answer, example, top1, log_sum_p2 if asked else None)
+            logps, top1, log_sum_p2 = values, torch.zeros_like(values), torch.full_like(values, torch.nan)
+        else:
+            logps, top1, log_sum_p2 = values[:, 0], values[:, 1].detach(), values[:, 2].detach()
+        return cls(logps, answer, example, tokens, first, int(lengths.max(initial=0)), top1, log_sum_p2)
 
     def sum_by_answer(self, values: Tensor) -> Tensor:
         """Per-token values `[T]`, summed to `[A]`."""
         wide = values.double() if values.is_cpu and values.is_floating_point() else values
         return wide.new_zeros(len(self.example)).index_add(0, self.answer, wide).to(values.dtype)
-
-    @property
-    def tokens(self) -> Tensor:
-        """`[A]`: how many scored tokens each answer has."""
-        return torch.bincount(self.answer, minlength=len(self.example))
 
     @property
     def summed(self) -> Tensor:
@@ -66,10 +64,5 @@ class Scores:
     @property
     def position(self) -> Tensor:
         """`[T]`: each token's place among the scored tokens of its answer, from 0."""
-        return torch.arange(len(self.answer), device=self.answer.device) - torch.searchsorted(self.answer, self.answer)
-
-    @property
-    def first(self) -> Tensor:
-        """`[E]`: the index of each example's first answer, so that its answer `k` is `first + k`."""
-        count = int(self.example[-1]) + 1 if len(self.example) else 0
-        return torch.searchsorted(self.example, torch.arange(count, device=self.example.device))
+        starts = self.tokens.cumsum(0) - self.tokens
+        return torch.arange(len(self.answer), device=self.answer.device) - starts[self.answer]

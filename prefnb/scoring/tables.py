@@ -8,10 +8,14 @@ __all__ = []
 # %% ../../nbs/scoring/14_tables.ipynb #c02
 import hashlib
 import json
+import os
+import re
 import sqlite3
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
+from prefnb.disk import temporary_errors
 from prefnb.errors import DataError
 
 FORMAT = 1
@@ -36,7 +41,11 @@ def answer_keys(example: Tokenized) -> list[bytes]:
     ]
 
 # %% ../../nbs/scoring/14_tables.ipynb #c07
-_NOISE = {"training", "name_or_path", "_name_or_path", "_is_hf_initialized", "base_model_name_or_path", "use_cache"}
+_NOISE = re.compile(
+    r"^(training|use_cache|architectures|dtype|transformers_version|_is_hf_initialized)$|^(ds_|_prefnb)|name_or_path$"
+    r"|checkpointing|hook|_cached$|ref_cnt$"
+)
+_BOOKKEEPERS = ("deepspeed.", "transformers.")  # their hooks change no value
 
 
 def digest(value: Any) -> str:
@@ -50,35 +59,92 @@ def tensor_digest(tensor: Tensor) -> str:
     return digest([str(tensor.dtype), tensor.shape, hashlib.sha256(content.data).hexdigest()])
 
 
+def tensor_digests(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    """The `tensor_digest` of each named tensor, on all cores. Few copies of a device's tensors are held at a time."""
+    workers = min(16, os.cpu_count() or 1)
+    digests: dict[str, Future[str]] = {}
+    under_way: deque[Future[str]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for name, tensor in tensors:
+            digests[name] = pool.submit(tensor_digest, tensor.detach().cpu())
+            under_way.append(digests[name])
+            if len(under_way) > 2 * workers:
+                under_way.popleft().result()
+    return {name: future.result() for name, future in digests.items()}
+
+
 def _plain(value: Any) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, bool | int | float | str) for item in items)
+
+
+def _decides_output(name: str, value: object) -> bool:
+    is_dropout = isinstance(value, float) and ("drop" in name or "jitter" in name)
+    return not is_dropout and not _NOISE.search(name)
+
+
+def config_of(model: Any) -> dict[str, str]:
+    """The entries of a model's config that can decide its output in evaluation mode."""
+
+    def entries(prefix: str, config: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
+        for key, value in config.items():
+            if isinstance(value, dict):
+                yield from entries(f"{prefix}.{key}", value)
+            elif _decides_output(str(key), value):
+                yield f"{prefix}.{key}", repr(value)
+
+    return dict(entries("config", model.config.to_dict()))
+
+
+def structure_of(model: nn.Module) -> dict[str, str]:
+    """What, beside its tensors, decides a model's output in evaluation mode: its config, attributes and hooks."""
+    facts = config_of(model)
+    for name, module in model.named_modules():
+        for key, value in {} if isinstance(module, nn.Dropout) else vars(module).items():
+            if _plain(value) and _decides_output(key, value):
+                facts[f"{name}.{key}"] = repr(value)
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        foreign = [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(_BOOKKEEPERS)]
+        facts[name] = repr([getattr(each, "__qualname__", type(each).__name__) for each in [module.forward, *foreign]])
+    return facts
 
 
 def structure_digest(model: nn.Module) -> str:
     """A hash of what, beside its parameters, decides a model's output."""
     import transformers
 
-    parts: list[Any] = [transformers.__version__, {name: tensor_digest(b) for name, b in model.named_buffers()}]
-    for name, module in model.named_modules():
-        facts = {key: repr(value) for key, value in vars(module).items() if key not in _NOISE and _plain(value)}
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), module.forward]
-        parts.append([name, facts, [getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks]])
-    config: Any = model.config
-    return digest([parts, {key: repr(value) for key, value in config.to_dict().items() if key not in _NOISE}])
+    return digest([transformers.__version__, tensor_digests(model.named_buffers()), structure_of(model)])
 
 # %% ../../nbs/scoring/14_tables.ipynb #c10
+def _connect_alone(path: Path) -> sqlite3.Connection:
+    """A connection that takes no lock, which some cluster file systems lack. Nobody else may be using the file."""
+    return sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
+
+
 class Table:
     """Little-endian fp32 log-probs by answer key. Without a path it is private, and lasts as long as the object."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self.db = sqlite3.connect(path or "", timeout=600, check_same_thread=False)
+    def __init__(self, path: Path | None = None, *, alone: bool = False) -> None:
+        self.errors: Callable[[], AbstractContextManager[None]] = nullcontext if path else temporary_errors
+        with self.errors():
+            self._open(path, alone)
+
+    def _open(self, path: Path | None, alone: bool) -> None:
+        if path is None:
+            self.db = sqlite3.connect("", check_same_thread=False)  # a file that even a kill does not leave behind
+        elif alone:
+            self.db = _connect_alone(path)
+        else:
+            self.db = sqlite3.connect(path, timeout=600, check_same_thread=False)
         [version] = self.db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise DataError(f"{path} has format {version}, which needs a newer prefnb.")
         if version == 0:
             self.db.execute("CREATE TABLE IF NOT EXISTS logps (key BLOB PRIMARY KEY, value BLOB, crc INTEGER)")
             self.db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def __len__(self) -> int:
+        return int(self.db.execute("SELECT count(*) FROM logps").fetchone()[0])
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         """The values of those `keys` that are here."""
@@ -94,15 +160,15 @@ class Table:
 
     def put(self, values: Mapping[bytes, bytes]) -> None:
         """Store all of `values`, or none."""
-        with self.db:
+        with self.errors(), self.db:
             rows = [(key, value, zlib.crc32(key + value)) for key, value in values.items()]
             self.db.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", rows)
 
     def save(self, path: Path) -> None:
-        with closing(sqlite3.connect(path)) as copy:
+        with closing(_connect_alone(path)) as copy:
             self.db.backup(copy)
 
     def load(self, path: Path) -> None:
         """Become a copy of a saved table."""
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as saved:
+        with self.errors(), closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as saved:
             saved.backup(self.db)

@@ -11,7 +11,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -24,7 +23,7 @@ from prefnb.data.template_files import load_templates
 from prefnb.data.templates import Template
 from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, DataError
-from prefnb.losses.choice import choice_loss, choice_scores, gold_and_rival
+from prefnb.losses.choice import choice_objective, choice_scores, gold_and_rival
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting
 from prefnb.training.config import TrainingConfig
@@ -64,7 +63,7 @@ def _text(content: Content) -> str:
 
 
 def _predictions(wordings: Sequence[Wording], step: Step, length_norm: float) -> pd.DataFrame:
-    table = choice_scores(step.policy, length_norm)
+    table = choice_scores(step, length_norm)
     labels = [each.example.label for each in wordings]
     gold, rival = (scores.tolist() for scores in gold_and_rival(table, torch.tensor([label or 0 for label in labels])))
     lines = [
@@ -125,8 +124,7 @@ class ChoiceTrainer(Trainer[ChoiceConfig]):
         return bool(self.args.mc_weight or self.args.unlikely_weight)
 
     def _objective(self) -> Objective:
-        names = ("mc_weight", "unlikely_weight", "length_norm")
-        return Objective(partial(choice_loss, **{name: getattr(self.args, name) for name in names}))
+        return choice_objective(self.args.mc_weight, self.args.unlikely_weight, self.args.length_norm)
 
     def _prepare(self, source: Any, split: str | None) -> Shots:
         args, num_shot = self.args, self.args.num_shot if split == "train" else None
@@ -151,7 +149,7 @@ class ChoiceTrainer(Trainer[ChoiceConfig]):
 
     def _evaluate(self, data: Any) -> Row:
         self.predictions, step = self._predicted(data, self.args.max_eval_samples)
-        return means(add_outcome({}, self._goal.function(step)), self._goal) | _summary(self.predictions)
+        return means(add_outcome({}, self._goal.evaluate(step)), self._goal) | _summary(self.predictions)
 
 
 def _require_choices(wordings: Sequence[Wording], advice: str) -> None:

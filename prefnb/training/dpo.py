@@ -13,7 +13,7 @@ from pandas import DataFrame
 
 from prefnb.callbacks.events import Callback
 from prefnb.callbacks.falling import FallingChosen
-from prefnb.losses.mixing import PreferenceSettings, own_losses, preference_objective
+from prefnb.losses.mixing import PreferenceSettings, preference_objective
 from prefnb.losses.objective import Objective
 from prefnb.settings import setting
 from prefnb.training.config import ReferenceConfig
@@ -27,9 +27,6 @@ class DPOConfig(PreferenceSettings, ReferenceConfig):
     output_dir: str = setting("runs/dpo", "The folder for logs, checkpoints and the model.", changes_result=False)
     learning_rate: float = setting(1e-6, "The peak learning rate.", at_least=0)
     group_by_prompt: bool = setting(False, "Gather the pair rows that share a prompt. A step then counts prompts.")
-
-    def _deciding(self) -> dict[str, Any]:
-        return super()._deciding() | own_losses(self)
 
 
 class DPOTrainer(Predicting[DPOConfig]):

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/training/13_job.ipynb #c02
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -17,26 +16,26 @@ from torch import Tensor
 
 from prefnb.callbacks.defaults import default_callbacks
 from prefnb.callbacks.events import Callback, Events, Row, Run
+from prefnb.data.config import context_length
 from prefnb.data.encoding import with_chat_template
 from prefnb.data.examples import Tokenized
 from prefnb.data.sampling import Sampler
-from prefnb.data.store import prepare
+from prefnb.data.sources import reusable
+from prefnb.data.store import prepare, report_overlap
 from prefnb.distributed import devices, ranks
+from prefnb.distributed.accumulation import step_of
 from prefnb.distributed.choosing import check_devices
+from prefnb.distributed.tuning import choose_budget, choose_kernels
 from prefnb.errors import ConfigError
-from prefnb.losses.objective import Objective, Step
-from prefnb.models.adapters import adapt, check_choice
-from prefnb.models.loading import load_tokenizer
+from prefnb.losses.objective import Objective
 from prefnb.scoring.api import make_scorer
-from prefnb.scoring.scores import Scores
-from prefnb.scoring.tables import digest
 from prefnb.training import resuming
 from prefnb.training.config import TrainingConfig
 from prefnb.training.course import model_identity
 from prefnb.training.loop import Loop, Memory, log
 from prefnb.training.optimizers import make_optimizer
-from prefnb.training.policy import Loaded, widen
-from prefnb.training.reference import ReferenceSources, make_reference
+from prefnb.training.policy import Policy
+from prefnb.training.reference import ReferenceModels, make_reference
 from prefnb.training.rows import place
 from prefnb.training.signals import Signals
 
@@ -45,27 +44,15 @@ _SETTLED = ("args", "train_dataset", "eval_dataset")
 _MEASURE = ("metric_for_best_model", "greater_is_better", "max_eval_samples")
 
 # %% ../../nbs/training/13_job.ipynb #c04
-def _reads_weights(args: TrainingConfig, peft_config: Any) -> bool:
-    """Whether attaching the adapter looks at the values of the model's weights."""
-    if peft_config is None or args.adapter_file:
-        return args.adapter not in (None, "lora", "ia3") or args.adapter_file is not None
-    given = {"peft_type": "LORA", **(peft_config if isinstance(peft_config, dict) else vars(peft_config))}
-    return (
-        given["peft_type"] != "LORA" or isinstance(given.get("init_lora_weights"), str) or bool(given.get("use_dora"))
-    )
-
-
-def _learns_prompts(model: Any) -> bool:
-    return hasattr(model, "peft_config") and any(config.is_prompt_learning for config in model.peft_config.values())
-
-
 def lone_losses(model: Any, objective: Objective, steps: Iterable[Sequence[Tokenized]]) -> Iterator[Tensor]:
     """The loss of each small step, with the model as its own reference."""
     scorer = make_scorer(model.to(devices.pick_device()), micro_batch_tokens=2**30)
-    scorer.log_sum_p2 = objective.log_sum_p2
+    scorer.log_sum_p2 = "log_sum_p2" in objective.needs
     for examples in steps:
-        policy = Scores.of(examples, scorer(examples).cpu())
-        yield objective.function(Step(examples, policy, replace(policy, logps=policy.logps.detach()))).loss
+        values = scorer(examples)
+        yield objective.function(
+            step_of(examples, objective, values.cpu() if "cpu" in objective.needs else values, None)
+        ).loss
 
 # %% ../../nbs/training/13_job.ipynb #c06
 class Setup(Generic[C]):
@@ -93,19 +80,20 @@ class Setup(Generic[C]):
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or [])
         self.ref_model = None if ref_model is model and not isinstance(model, str | Path) else ref_model
         Events(self._callbacks)  # refuses what is no callback
-        check_choice(self.args.adapter, peft_config, self.args.train_regex)
+        peft_config = self.args._peft_config(peft_config)
         check_devices(self.args, model, peft_config, self.ref_model)
-        self._policy = Loaded(model, self.args, needs_weights=_reads_weights(self.args, peft_config))
-        tokenizer = load_tokenizer(model, processing_class, trust_remote_code=self.args.trust_remote_code)
-        self.processing_class = with_chat_template(tokenizer, self.args.chat_template)
-        self.train_data: Any = None if train_dataset is None else self._prepare(train_dataset, "train")
-        self.eval_data = None if eval_dataset is None else self._prepare(eval_dataset, "validation")
+        self._policy = Policy(model, self.args, peft_config)
+        self.processing_class = with_chat_template(self._policy.tokenizer(processing_class), self.args.chat_template)
+        train = reusable(train_dataset)
+        evaluation = train if eval_dataset is train_dataset else eval_dataset
+        self.train_data: Any = None if train is None else self._prepare(train, "train")
+        self.eval_data = None if evaluation is None else self._prepare(evaluation, "validation")
+        if ranks.is_main():
+            report_overlap(self.train_data, self.eval_data)
         self._goal = self._objective()
         if not self._goal.uses_reference and (ref_model is not None or getattr(args, "sync_ref_model", False)):
             raise ConfigError("This loss has no reference, so ref_model and sync_ref_model would have no effect.")
-        plain, self._policy.model = self.model, self._adapted(peft_config)
-        self._new_vectors = self.model is not plain and not self.args.adapter_file and _learns_prompts(self.model)
-        widen(self.model)
+        self._policy.adapt(self._losses, [getattr(self.train_data, "fingerprint", None), self.job])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTLED and "_goal" in vars(self):  # a new value would be followed in part, or not at all
@@ -116,12 +104,6 @@ class Setup(Generic[C]):
     def model(self) -> Any:
         """The model that is trained, with its adapter if it has one."""
         return self._policy.model
-
-    def _adapted(self, peft_config: Any) -> Any:
-        options = {name: getattr(self.args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
-        facts = [self._policy.name, getattr(self.train_data, "fingerprint", None), self.job, self.args.seed]
-        stem = Path(self.args.output_dir).expanduser() / f"fish-mask-{digest(facts)[:16]}"
-        return adapt(self.model, peft_config=peft_config, example_losses=self._losses, mask_stem=stem, **options)
 
     def _losses(self) -> Iterator[Tensor]:
         size = len(self.train_data or ())
@@ -134,7 +116,17 @@ class Setup(Generic[C]):
     def _prepare(self, source: Any, split: str | None) -> Any:
         """`source` as a sequence of `Tokenized`, with a `fingerprint`."""
         tokenizer, seq2seq, quiet = self.processing_class, self.model.config.is_encoder_decoder, not ranks.is_main()
-        return prepare(source, tokenizer, self.args, job=self.job, encoder_decoder=seq2seq, split=split, quiet=quiet)
+        context = context_length(self.model.config)
+        return prepare(
+            source,
+            tokenizer,
+            self.args,
+            job=self.job,
+            encoder_decoder=seq2seq,
+            split=split,
+            quiet=quiet,
+            context=context,
+        )
 
     def _units(self) -> Sequence[Sequence[int]] | None:
         """Groups of training examples that are drawn as one sample, if there are such."""
@@ -189,14 +181,20 @@ class Job(Setup[C]):
             self._identity["the evaluation data"] = getattr(self.eval_data, "fingerprint", None)
         if goal.uses_reference:
             _ = policy.fingerprint  # taken before an engine changes anything
-        probe = self._feed(0)[0][:8] if self.train_data is not None else []
-        engine = policy.start(probe, lambda model: make_optimizer(model, args))
-        engine.scorer.log_sum_p2, engine.scorer.router_loss = goal.log_sum_p2, bool(args.router_aux_loss_coef)
+        first = self._feed(0)[0] if self.train_data is not None else []
+        engine = policy.start(first[:8], lambda model: make_optimizer(model, args))
+        engine.scorer.log_sum_p2, engine.scorer.router_loss = (
+            "log_sum_p2" in goal.needs,
+            bool(args.router_aux_loss_coef),
+        )
         reference = None
         if goal.uses_reference:
-            sources = ReferenceSources(policy, engine, lambda: self.ref_model, self._new_vectors)
-            reference = make_reference(sources, live=getattr(args, "sync_ref_model", False))
-            self._identity["the reference model"] = sources.weights
+            models = ReferenceModels(policy, engine, lambda: self.ref_model, self.processing_class)
+            reference = make_reference(models, live=getattr(args, "sync_ref_model", False))
+            self._identity["the reference model"] = models.given_digest
+        choose_budget(engine)
+        if first:
+            choose_kernels(engine, first, run.max_steps)
         memory = Memory.seeded(args.seed + engine.data_rank, engine.device)
         events = Events([*self._default_callbacks(), *self._callbacks])
         evaluate = None if self.eval_data is None else lambda: self._log_evaluation(self.eval_data)

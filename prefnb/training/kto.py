@@ -69,7 +69,7 @@ class KTOTrainer(Predicting[KTOConfig]):
             _check_balance(data, self.args)
         if self.args.loss_type != "kto":
             return data
-        limit = None if self.model.config.is_encoder_decoder else self.args.max_length  # there, answers have their own
+        limit = None if self.model.config.is_encoder_decoder else data.report.limit  # there, answers have their own
         return Partnered(data, data.fingerprint, seed=self.args.seed, max_length=limit)
 
     def predict(self, data: Any = None) -> DataFrame:

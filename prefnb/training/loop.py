@@ -9,7 +9,7 @@ __all__ = []
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -18,14 +18,15 @@ from torch import Tensor
 from prefnb.callbacks.events import Events, Row, Run
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.engine import Engine
-from prefnb.errors import ConfigError, Interrupted, did_you_mean
+from prefnb.distributed.accumulation import Batch
+from prefnb.distributed.engine import Engine, Update
+from prefnb.errors import ConfigError, DataError, Interrupted, did_you_mean
 from prefnb.losses.objective import Objective
 from prefnb.training.optimizers import learning_rate_at
 from prefnb.training.reference import FixedReference, LiveReference
 from prefnb.training.rows import Meter
 from prefnb.training.signals import Signals
-from prefnb.training.steps import train_step
+from prefnb.training.steps import retry_step
 
 Feed = Callable[
     [int], tuple[list[Tokenized], int]
@@ -110,6 +111,7 @@ class Loop:
     save: Callable[[], None]
     under_way: bool = False
     finished: bool = False
+    ahead: tuple[int, Batch, int] | None = None  # a planned step: the samples before it, its batch, and its own
 
     def train(self) -> None:
         self.memory.meter.restart_clock()
@@ -120,16 +122,24 @@ class Loop:
     def step(self) -> None:
         run, args, began = self.run, self.run.args, time.monotonic()
         self.events.on_step_begin(run)
-        examples, samples = self.feed(run.consumed_samples)
-        reference = self.reference.scores(examples) if self.reference else None
-        rounding = self.reference.rounding(self.engine) if self.reference and args.disable_dropout else 0.0
+        batch, samples = self.next_batch(run.consumed_samples)
+        reference = self.reference.logps(batch.examples, dropout=not args.disable_dropout) if self.reference else None
         rate = learning_rate_at(args, run.step, run.max_steps)
+
+        def train_step(batch: Batch) -> Update:
+            return self.engine.train_step(
+                batch,
+                self.objective,
+                reference,
+                lr=rate,
+                router_weight=args.router_aux_loss_coef,
+                meanwhile=lambda: self.plan_ahead(run.consumed_samples + samples),
+                before_update=self.ready,
+            )
+
         with self.memory.own_random_state(self.engine.device):
             self.signals.may_drop = self.engine.can_retry
-            options = {"router_weight": args.router_aux_loss_coef, "number": run.step + 1, "ready": self.ready}
-            update = train_step(
-                self.engine, self.objective, examples, reference, rate=rate, rounding=rounding, **options
-            )
+            update = retry_step(self.engine, self.objective, batch, train_step, number=run.step + 1)
         run.step, run.consumed_samples = run.step + 1, run.consumed_samples + samples
         if isinstance(self.reference, LiveReference) and run.step % args.ref_model_sync_steps == 0:
             self.reference.follow(args.ref_model_mixup_alpha)
@@ -138,6 +148,20 @@ class Loop:
         run.should_evaluate |= _is_due(run, args.eval_steps)
         run.should_save |= _is_due(run, args.save_steps)
         self.events.on_step_end(run)
+
+    def next_batch(self, consumed: int) -> tuple[Batch, int]:
+        """The step that follows `consumed` samples, and how many samples it has."""
+        ahead, self.ahead = self.ahead, None
+        if ahead and ahead[0] == consumed:
+            return ahead[1:]
+        examples, samples = self.feed(consumed)
+        return self.engine.plan(examples, self.objective), samples
+
+    def plan_ahead(self, consumed: int) -> None:
+        """Plan the next step while the device works on this one. A bad row in it is reported when its turn comes."""
+        if self.run.step + 1 < self.run.max_steps:
+            with suppress(DataError):
+                self.ahead = (consumed, *self.next_batch(consumed))
 
     def ready(self) -> None:
         self.signals.may_drop = False

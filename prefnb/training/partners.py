@@ -23,6 +23,7 @@ class Partnered(Sequence[Tokenized]):
 
     def __init__(self, data: Sequence[Tokenized], fingerprint: str, *, seed: int, max_length: int | None) -> None:
         self.data, self.fingerprint, self.seed, self.max_length = data, fingerprint, seed, max_length
+        self.store = data
         self._complained = False
 
     def __len__(self) -> int:

@@ -54,7 +54,7 @@ def pair_table(step: Step, args: PreferenceSettings, tokenizer: Any) -> DataFram
 
 # %% ../../nbs/training/15_predictions.ipynb #c08
 def label_table(step: Step, beta: float, tokenizer: Any) -> DataFrame:
-    reward, own = beta * log_ratios(step)[0], step.policy.first
+    reward, own = beta * log_ratios(step)[step.policy.first], step.policy.first
     good = torch.tensor([bool(example.label) for example in step.examples], dtype=torch.bool)
     return _table(
         tokenizer,

@@ -7,9 +7,11 @@ __all__ = []
 
 # %% ../../nbs/training/03_reference.ipynb #c02
 import copy
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,256 +21,346 @@ from torch import Tensor
 
 from prefnb.data.config import cache_folder
 from prefnb.data.examples import Tokenized
-from prefnb.distributed import ranks
+from prefnb.disk import has_locks, locked, private_folder
+from prefnb.distributed import devices, ranks
 from prefnb.distributed.engine import Engine, Named
 from prefnb.distributed.sharded import whole_parameters
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import base_only, can_switch_off
-from prefnb.scoring.scores import Scores
-from prefnb.scoring.tables import FORMAT, Table, answer_keys, digest
-from prefnb.training.policy import Loaded, _is_narrow
+from prefnb.models.loading import load_tokenizer
+from prefnb.models.presets import attached
+from prefnb.scoring.checking import evaluating
+from prefnb.scoring.tables import FORMAT, Table, answer_keys, config_of, digest, structure_of, tensor_digests
+from prefnb.training.policy import Loaded, Policy
 from prefnb.training.steps import score_all
 
-Source = Callable[[], AbstractContextManager[Engine]]  # lends an engine that scores as the reference does
-
 # %% ../../nbs/training/03_reference.ipynb #c04
-class Cache:
-    """The shared table of one model."""
+class WeightCopy:
+    """A copy of the weights that train: beside them, or on `device`."""
 
-    def __init__(self, folder: Path, fingerprint: str) -> None:
-        self.path = folder / f"reference-v{FORMAT}" / f"{fingerprint}.sqlite"
-        self.complained = False
-
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        return ranks.from_main(lambda: self._try(lambda table: table.get(keys))) or {}
-
-    def put(self, values: Mapping[bytes, bytes]) -> None:
-        if ranks.is_main():
-            self._try(lambda table: table.put(values))
-
-    def _try(self, work: Callable[[Table], dict[bytes, bytes] | None]) -> dict[bytes, bytes] | None:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing((table := Table(self.path)).db):
-                return work(table)
-        except (OSError, sqlite3.Error) as error:
-            if not self.complained:
-                notify(f"the reference cache {self.path} cannot be used ({error}); computing what it would have held")
-            self.complained = True
-            if type(error) is sqlite3.DatabaseError:  # damaged, not merely busy or full
-                self.path.unlink(missing_ok=True)
-            return None
-
-# %% ../../nbs/training/03_reference.ipynb #c06
-class Shadow:
-    """A copy, on the CPU, of the weights that train."""
-
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, device: str | None = None) -> None:
         self.engine = engine
-        self.copy = [weight.to("cpu", copy=True) for weight in engine.local_weights()]
+        self.copy = [weight.to(device or weight.device, copy=True) for weight in engine.local_weights()]
 
     def _swap(self) -> None:
         for live, kept in zip(self.engine.local_weights(), self.copy, strict=True):
-            held = live.to("cpu", copy=True)
+            held = live.clone()
             live.copy_(kept)
             kept.copy_(held)
 
     @contextmanager
-    def swapped_in(self) -> Iterator[Engine]:
+    def swapped_in(self) -> Iterator[None]:
         self._swap()
         try:
-            yield self.engine
+            yield
         finally:
             self._swap()
 
-
-@contextmanager
-def evaluating(engine: Engine) -> Iterator[Engine]:
-    """`engine`, with its model in evaluation mode."""
-    modes = {module: module.training for module in engine.scorer.modules()}
-    engine.scorer.eval()
+# %% ../../nbs/training/03_reference.ipynb #c06
+def check_vocabulary(reference: Loaded, policy: Policy, tokenizer: Any) -> None:
+    """Refuse a `ref_model` that reads the policy's token ids as other tokens."""
+    args, advice = policy.args, "Give a ref_model that uses the same tokenizer as the model."
     try:
-        yield engine
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+        source = {"trust_remote_code": args.trust_remote_code, "model_revision": args.model_revision}
+        theirs = {
+            index: token
+            for token, index in load_tokenizer(reference.name or reference.model, **source).get_vocab().items()
+        }
+    except ConfigError:
+        sizes = [each.model.config.get_text_config(decoder=True).vocab_size for each in (reference, policy)]
+        if sizes[0] != sizes[1]:
+            raise ConfigError(
+                f"ref_model has a vocabulary of {sizes[0]:,}, and the model of {sizes[1]:,}. {advice}"
+            ) from None
+        return
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+        if theirs.get(index, token) != token:
+            raise ConfigError(
+                f"ref_model has another vocabulary: its token {index} is {theirs[index]!r}, not {token!r}. {advice}"
+            )
 
 # %% ../../nbs/training/03_reference.ipynb #c08
-def _tolerance(engine: Engine) -> float:
-    return 1e-3 if engine.precision == torch.float32 else 0.25
+def _starts_as_base(policy: Policy) -> bool:
+    """Whether the policy got an adapter from this trainer that is known to change nothing at first."""
+    if policy.args.adapter_file or not can_switch_off(policy.model):
+        return False
+    if policy.new_vectors or policy.args.adapter in ("lora", "ia3"):
+        return True
+    if policy.peft_config is None:
+        return False
+    config = policy.model.active_peft_config
+    init = (
+        getattr(config, "init_lora_weights", None)
+        if config.peft_type == "LORA"
+        else getattr(config, "init_ia3_weights", None)
+    )
+    return init in (True, "gaussian") and getattr(config, "bias", "none") == "none"
 
 
+def _weights_id(digests: Iterable[str]) -> str:
+    """Names weights by their content and order, which an adapter's renaming of them leaves alone."""
+    return digest(list(digests))[:32]
+
+
+class ReferenceModels:
+    """Finds a model that is known to be the reference."""
+
+    def __init__(self, policy: Policy, engine: Engine, ref_model: Callable[[], Any], tokenizer: Any) -> None:
+        self.policy, self.engine, self.ref_model, self.tokenizer = policy, engine, ref_model, tokenizer
+        self.as_base, self.given = _starts_as_base(policy), self._load(ref_model())
+        self.checksums, self.structure = engine.checksum(), self._structure()
+        self.frozen = [not weight.requires_grad for weight in engine.model.parameters()]
+        self.copy: WeightCopy | None = None
+
+        record = attached(policy.model)
+        added = set(record.tensors) if record and self.as_base else set()
+        own = {name: value for name, value in policy.digests.items() if name not in added}
+        self.policy_fingerprint = self._fingerprint(_weights_id(own.values()), policy)
+        wide = {name for name, weight in policy.model.named_parameters() if weight.dtype == torch.float32}
+        self.upcast = [name in wide for name in own]
+        self.given_digest = digest(self.given.digests) if self.given else None
+        self.config = config_of((self.given or policy).model)
+        self.fingerprint = self.policy_fingerprint
+        self.is_vouched_for = bool(self.given or policy.name)  # a resume has checked it against the checkpoint
+        if self.given:
+            self.fingerprint = self._fingerprint(_weights_id(self.given.digests.values()), self.given)
+
+        whole = ranks.world_size() == engine.data_ranks and not engine.shards_model
+        self.switches_off = self.as_base and (whole or policy.new_vectors)
+        sizes = [getattr(weight, "ds_numel", weight.numel()) for weight in engine.model.parameters()]
+        few = 2 * sum(size for size, frozen in zip(sizes, self.frozen, strict=True) if frozen) >= sum(sizes)
+        if all(ranks.from_all(few or self.as_base)) and not self.given and not self.switches_off:  # stages differ
+            self.copy = WeightCopy(engine, "cpu")
+
+    def _load(self, source: Any) -> Loaded | None:
+        if source is None:
+            return None
+        if isinstance(source, torch.nn.Module) and self.engine.shards_model:
+            source = copy.deepcopy(source)
+        loaded = self.policy.reference(source)
+        if source is not self.policy.name:
+            check_vocabulary(loaded, self.policy, self.tokenizer)
+        return loaded
+
+    def _fingerprint(self, weights: str, loaded: Loaded) -> str:
+        with devices.tf32(self.policy.args.tf32):
+            tf32 = devices.uses_tf32(self.engine.device)
+        return f"{weights}-{digest([loaded.fingerprint, loaded is self.policy and self.as_base, tf32])[:32]}"
+
+    def _structure(self) -> dict[str, str]:
+        facts = structure_of(self.engine.model)
+        return {key: value for key, value in facts.items() if not (self.as_base and "disable" in key)}
+
+    def _unchanged(self) -> tuple[bool, bool]:
+        """Whether the policy is as it was: apart from the weights that train, and in all."""
+        now, sums = self._structure(), self.engine.checksum()
+        intact = all(now.get(key) == value for key, value in self.structure.items()) and len(sums) == len(self.frozen)
+        same = [ours == theirs for ours, theirs in zip(sums, self.checksums, strict=False)]
+        intact = intact and all(equal for equal, frozen in zip(same, self.frozen, strict=True) if frozen)
+        verdicts = ranks.from_all((intact, intact and all(same)))
+        return all(first for first, _ in verdicts), all(second for _, second in verdicts)
+
+    def is_policy(self) -> bool:
+        """Whether the policy, as it is now, is the reference. Once it has been updated, asking costs nothing."""
+        if self.engine.has_updated or self.policy.new_vectors or not self._is_reference(self.policy_fingerprint):
+            return False
+        same_config = config_of(self.policy.model) == self.config
+        return same_config and self._unchanged()[1]
+
+    def _is_reference(self, fingerprint: str) -> bool:
+        return fingerprint.partition("-")[0] == self.fingerprint.partition("-")[0]
+
+    def restore(self, fingerprint: str) -> None:
+        """Take the reference to be that of a checkpoint. Format 1 did not name its weights apart."""
+        if "-" in fingerprint:
+            self.fingerprint = fingerprint
+        elif not self.is_vouched_for:
+            self.fingerprint = f"unknown-{fingerprint}"
+
+    @contextmanager
+    def lend(self) -> Iterator[tuple[Engine, str]]:
+        """An engine that scores as the reference does, and the fingerprint of the model that it really runs."""
+        with ExitStack() as stack:
+            intact, unmoved = self._unchanged()
+            by_policy = self.ref_model() is None and intact and self._is_reference(self.policy_fingerprint)
+            if by_policy and (self.switches_off or unmoved or self.copy):
+                if self.switches_off:
+                    stack.enter_context(base_only(self.policy.model))
+                elif self.copy and not unmoved:
+                    stack.enter_context(self.copy.swapped_in())
+                yield self.engine, self.policy_fingerprint
+                return
+            other, fingerprint = self._other()
+            home, engine = other.model.device, other.start([])
+            if other.name is None and not engine.shards_model:
+                stack.callback(other.model.to, home)
+            stack.callback(engine.close)
+            engine.scorer.micro_batch_tokens = self.engine.scorer.micro_batch_tokens
+            yield engine, fingerprint
+
+    def _other(self) -> tuple[Loaded, str]:
+        """`ref_model`, or else the policy loaded again, once it is seen to be the reference."""
+        given, self.given = self.given, None
+        source = self.policy.name if self.ref_model() is None else self.ref_model()
+        is_loaded = given and isinstance(source, str | os.PathLike) and given.name == os.fspath(source)
+        other = given if is_loaded else self._load(source)
+        advice = "Set trainer.ref_model to the model as it was (a name, a folder or a copy)"
+        if other is None:
+            raise ConfigError(
+                "New rows need the reference model, but it has been trained in place or changed. "
+                f"{advice}, or give these rows as eval_dataset before training."
+            )
+        fingerprint = self._fingerprint(_weights_id(other.digests.values()), other)
+        if self.fingerprint.startswith("unknown") and self.ref_model() is not None:
+            self.fingerprint = fingerprint  # the user's word is all there is
+        if config_of(other.model) != self.config or not (
+            self._is_reference(fingerprint) or self._is_before_upcast(other)
+        ):
+            raise ConfigError(
+                f"New rows need the reference model, but the one at hand has other weights or another config. {advice}."
+            )
+        return other, fingerprint
+
+    def _is_before_upcast(self, other: Loaded) -> bool:
+        """Whether `other` is the reference but for the weights that were made fp32 in order to train."""
+        weights = zip(whole_parameters(other.model), self.upcast, strict=False)
+        digests = tensor_digests((name, weight.float() if wide else weight) for (name, weight), wide in weights)
+        return len(other.digests) == len(self.upcast) and self._is_reference(_weights_id(digests.values()))
+
+# %% ../../nbs/training/03_reference.ipynb #c10
+class Cache:
+    """The shared tables, one for each fingerprint."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.complained = folder / f"reference-v{FORMAT}", False
+
+    def get(self, fingerprint: str, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        return ranks.from_main(lambda: self._try(fingerprint, lambda table: table.get(keys))) or {}
+
+    def put(self, fingerprint: str, values: Mapping[bytes, bytes]) -> None:
+        if ranks.is_main():
+            self._try(fingerprint, lambda table: table.put(values))
+
+    def _try(self, fingerprint: str, work: Callable[[Table], dict[bytes, bytes] | None]) -> dict[bytes, bytes] | None:
+        path = self.folder / f"{fingerprint}.sqlite"
+        try:
+            alone = not has_locks(private_folder(self.folder))
+            with locked(path.with_suffix(".lock")) if alone else nullcontext():
+                table = Table(path, alone=alone)
+                with closing(table.db):
+                    return work(table)
+        except (OSError, sqlite3.Error) as error:
+            if not self.complained:
+                notify(f"the reference cache {path} cannot be used ({error}); computing what it would have held")
+            self.complained = True
+            if type(error) is sqlite3.DatabaseError:  # damaged, not merely busy or full
+                path.unlink(missing_ok=True)
+            return None
+
+# %% ../../nbs/training/03_reference.ipynb #c12
 class FixedReference:
     """Reference scores from a table, which is filled on demand."""
 
-    def __init__(self, fingerprint: str, cache_folder: Path, source: Callable[[], tuple[Source, bool]]) -> None:
-        self.fingerprint, self.cache_folder, self.source = fingerprint, cache_folder, source
-        self.table, self.cache = Table(), Cache(cache_folder, fingerprint)
-        self.witness: Tokenized | None = None
-        self.is_policy: Callable[[], bool] = lambda: False  # whether the policy is, right now, this very model
+    def __init__(self, models: ReferenceModels, cache_folder: Path) -> None:
+        self.models, self.table, self.cache = models, Table(), Cache(cache_folder)
 
-    def rounding(self, engine: Engine) -> float:
-        """How far the policy's scores may be from the table's by rounding alone. 0 once it is another model."""
-        return _tolerance(engine) if self.is_policy() else 0.0
+    @property
+    def fingerprint(self) -> str:
+        return self.models.fingerprint
 
-    def fill(self, groups: Iterable[Sequence[Tokenized]], done: Callable[[bool], None] = lambda scored: None) -> None:
-        """Make the table cover `groups`. After each, `done` hears whether the model was needed."""
-        with ExitStack() as stack:
-            engine, certain = None, False
-            for group in groups:
-                if missing := self._missing(group):
-                    self.table.put(self.cache.get([key for example in missing for key in answer_keys(example)]))
-                    missing = self._missing(missing)
-                if missing:
-                    if engine is None:
-                        lend, certain = self.source()
-                        engine = stack.enter_context(evaluating(stack.enter_context(lend())))
-                        if not certain:
-                            self._verify(engine)
-                    self._compute(engine, missing, share=certain)
-                done(bool(missing))
-
-    def scores(self, examples: Sequence[Tokenized]) -> Scores:
+    def logps(self, examples: Sequence[Tokenized], *, dropout: bool = False) -> Tensor | None:
+        """The reference's log-probs `[T]`, or None while the policy's own are those."""
+        if not dropout and self.models.is_policy():
+            return None
         self.fill([examples])
         keys = [key for example in examples for key in answer_keys(example)]
         found = self.table.get(keys)
-        return Scores.of(examples, torch.tensor(np.frombuffer(b"".join(found[key] for key in keys), "<f4")))
+        return torch.tensor(np.frombuffer(b"".join(found[key] for key in keys), "<f4"))
+
+    def fill(self, groups: Iterable[Sequence[Tokenized]], done: Callable[[bool], None] = lambda scored: None) -> None:
+        """Make the table cover `groups`. After each, `done` hears whether the model was needed."""
+        pending: list[tuple[Sequence[Tokenized], Tensor]] = []
+        with ExitStack() as stack:
+            engine = None
+            for group in groups:
+                if missing := self._missing(group):
+                    self.table.put(
+                        self.cache.get(self.fingerprint, [key for each in missing for key in answer_keys(each)])
+                    )
+                    missing = self._missing(missing)
+                if missing and engine is None:
+                    engine, fingerprint = stack.enter_context(self.models.lend())
+                    stack.enter_context(evaluating(engine.scorer))
+                    store = partial(self._store, pending, fingerprint)
+                    stack.callback(store)
+                if missing and engine:
+                    pending.append((missing, score_all(engine, missing)[:, 0]))
+                    if len(pending) >= (1 if engine.device.type == "cpu" else 16):
+                        store()
+                done(bool(missing))
+        self.models.given = None  # let go of it
 
     def _missing(self, examples: Sequence[Tokenized]) -> list[Tokenized]:
-        missing = []
-        for example in examples:
-            if len(self.table.get(keys := set(answer_keys(example)))) < len(keys):
-                missing.append(example)
-            else:
-                self.witness = self.witness or example
-        return missing
+        keys = [answer_keys(example) for example in examples]
+        found = self.table.get({key for own in keys for key in own})
+        return [example for example, own in zip(examples, keys, strict=True) if not found.keys() >= set(own)]
 
-    def _compute(self, engine: Engine, examples: Sequence[Tokenized], *, share: bool) -> None:
-        scores = Scores.of(examples, score_all(engine, examples))
+    def _store(self, pending: list[tuple[Sequence[Tokenized], Tensor]], fingerprint: str) -> None:
+        """Move `pending` into the table, and into the cache of the model that computed it."""
+        if not pending:
+            return
+        examples = [example for group, _ in pending for example in group]
+        logps = torch.cat([scores for _, scores in pending]).cpu()
+        pending.clear()
         keys = [key for example in examples for key in answer_keys(example)]
-        parts = scores.logps.split(scores.tokens.tolist())
+        parts = logps.split([int(mask.sum()) for example in examples for mask in example.scored])
         values = {key: part.numpy().astype("<f4").tobytes() for key, part in zip(keys, parts, strict=True)}
         self.table.put(values)
-        self.witness = self.witness or examples[0]
-        if share and scores.logps.isfinite().all():
-            self.cache.put(values)
-
-    def _verify(self, engine: Engine) -> None:
-        if self.witness:
-            gap = (score_all(engine, [self.witness])[:, 0] - self.scores([self.witness]).logps).abs().max()
-            if not gap <= _tolerance(engine):
-                raise ConfigError(
-                    f"New rows need the reference model, but the one at hand is off by {gap:.2g} on a known row. "
-                    "Set trainer.ref_model to the model as it was before training."
-                )
+        if logps.isfinite().all():
+            self.cache.put(fingerprint, values)
 
     def restore(self, path: Path, fingerprint: str) -> None:
         """Take over the table of the run that is being resumed."""
         self.table.load(path)
-        self.fingerprint, self.cache, self.witness = fingerprint, Cache(self.cache_folder, fingerprint), None
+        self.models.restore(fingerprint)
 
-# %% ../../nbs/training/03_reference.ipynb #c12
+# %% ../../nbs/training/03_reference.ipynb #c16
 class LiveReference:
     """A reference that follows the policy."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.shadow = engine, Shadow(engine)
+    def __init__(self, models: ReferenceModels) -> None:
+        self.models, self.engine, self.copy = models, models.engine, WeightCopy(models.engine)
+        self.is_loaded = False  # whether its weights came from elsewhere than the policy
 
-    def rounding(self, engine: Engine) -> float:
-        return 0.0  # it is scored in the policy's own micro-batches
-
-    def scores(self, examples: Sequence[Tokenized]) -> Scores:
-        with self.shadow.swapped_in(), evaluating(self.engine):
-            return Scores.of(examples, score_all(self.engine, examples)[:, 0])
+    def logps(self, examples: Sequence[Tokenized], *, dropout: bool = False) -> Tensor | None:
+        """The reference's log-probs `[T]`, or None while the policy's own are those."""
+        if not dropout and not self.is_loaded and self.models.is_policy():
+            return None
+        with self.copy.swapped_in(), evaluating(self.engine.scorer):
+            return score_all(self.engine, examples)[:, 0]
 
     def follow(self, share: float) -> None:
-        for kept, live in zip(self.shadow.copy, self.engine.local_weights(), strict=True):
-            kept.lerp_(live.cpu(), share)
+        torch._foreach_lerp_(self.copy.copy, self.engine.local_weights(), share)
 
     def weights(self) -> Named:
-        with self.shadow.swapped_in():
-            yield from ((name, weight.clone()) for name, weight in self.engine.weights())
+        with self.copy.swapped_in():
+            yield from ((name, weight.to("cpu", copy=True)) for name, weight in self.engine.weights())
 
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
         policy = {name: weight.to("cpu", copy=True) for name, weight in self.engine.weights()}
         self.engine.load_weights(saved)
-        self.shadow = Shadow(self.engine)
+        self.copy.copy.clear()  # before the next is made
+        self.copy, self.is_loaded = WeightCopy(self.engine), True
         self.engine.load_weights(policy)
 
-# %% ../../nbs/training/03_reference.ipynb #c15
-class ReferenceSources:
-    """Finds a model that scores as the reference does."""
 
-    def __init__(self, policy: Loaded, engine: Engine, ref_model: Callable[[], Any], new_vectors: bool) -> None:
-        self.policy, self.engine, self.ref_model, self.new_vectors = policy, engine, ref_model, new_vectors
-        self.at_first, self.given = engine.checksum(), self._other(ref_model())
-        self.fingerprint, self.has_moved = (self.given or policy).fingerprint, False
-        self.weights = digest(self.given.digests) if self.given else None
-        sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in policy.model.parameters()]
-        few = 2 * sum(size for size, trains in sizes if trains) <= sum(size for size, _ in sizes)
-        self.shadow = Shadow(engine) if all(ranks.from_all(few)) and not self.given else None  # stages differ
-
-    def _other(self, source: Any) -> Loaded | None:
-        if isinstance(source, torch.nn.Module):
-            if any(map(_is_narrow, source.parameters())) and not any(map(_is_narrow, self.policy.model.parameters())):
-                source = copy.deepcopy(source).float()  # or its rounding would count as reward
-            elif self.engine.shards_model:
-                source = copy.deepcopy(source)
-        return None if source is None else Loaded(source, self.policy.args)
-
-    def _unmoved(self) -> bool:
-        return all(ranks.from_all(self.engine.checksum() == self.at_first))
-
-    def is_policy(self, fingerprint: str) -> bool:
-        """Whether the policy is still the model with that fingerprint. Once it has moved, asking costs nothing."""
-        if self.has_moved or self.new_vectors or self.policy.fingerprint != fingerprint:
-            return False
-        self.has_moved = not self._unmoved()
-        return not self.has_moved
-
-    def find(self, fingerprint: str) -> tuple[Source, bool]:
-        """A source, and whether it is certainly the model with that fingerprint."""
-        unmoved = self._unmoved()
-        if self.ref_model() is None and (unmoved or self.shadow):
-            return lambda: self._lend_policy(unmoved), unmoved and self.policy.fingerprint == fingerprint
-        if other := self._other(self.policy.name if self.ref_model() is None else self.ref_model()):
-            return lambda: self._lend(other), other.fingerprint == fingerprint
-        raise ConfigError(
-            "New rows need the reference model, but it has been trained in place. Set trainer.ref_model to the model "
-            "as it was (a name, a folder or a copy), or give these rows as eval_dataset before training."
-        )
-
-    @contextmanager
-    def _lend_policy(self, unmoved: bool) -> Iterator[Engine]:
-        with ExitStack() as stack:
-            if self.shadow and not unmoved:
-                stack.enter_context(self.shadow.swapped_in())
-            if self.new_vectors and can_switch_off(self.policy.model):
-                stack.enter_context(base_only(self.policy.model))
-            yield self.engine
-
-    @contextmanager
-    def _lend(self, other: Loaded) -> Iterator[Engine]:
-        home, engine = other.model.device, other.start([])
-        try:
-            yield engine
-        finally:
-            engine.close()
-            if other.name is None and not engine.shards_model:
-                other.model.to(home)
-
-
-def make_reference(sources: ReferenceSources, *, live: bool) -> FixedReference | LiveReference:
+def make_reference(models: ReferenceModels, *, live: bool) -> FixedReference | LiveReference:
     """The run's reference: a table, or with `live` a copy of the weights that follows the policy."""
-    given, sources.given = sources.given, None  # let go of it
-    if live:
-        following = LiveReference(sources.engine)
-        if given:
-            if given.digests.keys() != sources.policy.digests.keys() or sources.policy.args.train_regex:
-                raise ConfigError("sync_ref_model needs a ref_model with the policy's own parameters, or none.")
-            following.load_weights({name: w.to("cpu", copy=True).data for name, w in whole_parameters(given.model)})
-        return following
-    folder = cache_folder(sources.policy.args.cache_dir)
-    table: FixedReference = FixedReference(sources.fingerprint, folder, lambda: sources.find(table.fingerprint))
-    table.is_policy = lambda: sources.is_policy(table.fingerprint)
-    return table
+    if not live:
+        return FixedReference(models, cache_folder(models.policy.args.cache_dir))
+    following, given, models.given = LiveReference(models), models.given, None
+    if given:
+        if given.digests.keys() != models.policy.digests.keys() or models.policy.args.train_regex:
+            raise ConfigError("sync_ref_model needs a ref_model with the policy's own parameters, or none.")
+        following.load_weights({name: w.to("cpu", copy=True).data for name, w in whole_parameters(given.model)})
+    return following

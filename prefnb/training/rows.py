@@ -12,8 +12,8 @@ from typing import Any
 
 from prefnb.callbacks.events import Row, Run
 from prefnb.callbacks.progress import duration
+from prefnb.distributed.engine import Update
 from prefnb.losses.objective import Objective, Outcome
-from prefnb.training.steps import Update
 
 Totals = dict[str, list[float]]  # by metric: sum, count
 

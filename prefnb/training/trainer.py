@@ -16,21 +16,23 @@ import pandas as pd
 import torch
 
 from prefnb.callbacks.events import Row
+from prefnb.data.config import context_length
 from prefnb.data.examples import Example, Ids, Tokenized
 from prefnb.data.tokenizing import Tokenizing
 from prefnb.distributed import ranks
-from prefnb.errors import ConfigError, Interrupted
+from prefnb.distributed.accumulation import step_of
+from prefnb.distributed.tuning import describe
+from prefnb.errors import ConfigError, Interrupted, notify
 from prefnb.losses.objective import Step
 from prefnb.models.saving import save_model
-from prefnb.scoring.scores import Scores
+from prefnb.scoring.checking import evaluating
 from prefnb.scoring.tuning import tuned
 from prefnb.training import course
 from prefnb.training.generating import generate
 from prefnb.training.job import C, Job
 from prefnb.training.loop import agree
-from prefnb.training.reference import evaluating
 from prefnb.training.rows import add_outcome, means
-from prefnb.training.steps import score_all, without_noise
+from prefnb.training.steps import score_all
 from prefnb.views.summaries import show_trainer
 
 # %% ../../nbs/training/14_trainer.ipynb #c04
@@ -46,24 +48,23 @@ class Scoring(Job[C]):
 
     def _scored(self, examples: Sequence[Tokenized]) -> Step:
         """`examples` with their scores under today's policy and the reference, without gradients."""
-        examples, loop, run, boards = list(examples), self._loop, self._run, []
+        examples, loop, run, scores = list(examples), self._loop, self._run, []
         parts = self._parts(examples)
-        with tuned(self.model, torch_compile=self.args.torch_compile), evaluating(loop.engine):
+        with tuned(self.model, torch_compile=self.args.torch_compile), evaluating(loop.engine.scorer):
             course.reference_pass(loop, parts, len(parts))
             for part in parts:
-                boards.append(score_all(loop.engine, part))
+                scores.append(score_all(loop.engine, part).cpu())
                 if run.eval_total:  # an evaluation is under way
                     run.eval_done += len(part)
                     run.eval_total = max(run.eval_total, run.eval_done)
                     loop.events.on_eval_step(run)
                 if agree(run, loop.signals):
                     raise Interrupted
-        reference = loop.reference.scores(examples) if loop.reference else None
-        step = Step(examples, Scores.of(examples, torch.cat(boards)), reference)
-        return without_noise(step, loop.reference.rounding(loop.engine) if loop.reference else 0.0)
+            reference = loop.reference.logps(examples) if loop.reference else None
+        return step_of(examples, self._goal, torch.cat(scores), None if reference is None else reference.cpu())
 
     def _evaluate(self, data: Any) -> Row:
-        outcome = self._goal.function(self._scored(self._eval_rows(data)))
+        outcome = self._goal.evaluate(self._scored(self._eval_rows(data)))
         return means(add_outcome({}, outcome), self._goal)
 
     def _reference_pass(self) -> None:
@@ -83,7 +84,10 @@ class Scoring(Job[C]):
         if isinstance(prompt, Tokenized):
             return prompt.prompt
         content, tools = (prompt.prompt, prompt.tools) if isinstance(prompt, Example) else (prompt, None)
-        tokenizing = Tokenizing(self.processing_class, self.args, encoder_decoder=self.model.config.is_encoder_decoder)
+        config = self.model.config
+        tokenizing = Tokenizing(
+            self.processing_class, self.args, encoder_decoder=config.is_encoder_decoder, context=context_length(config)
+        )
         return tokenizing.prompt(content, tools=tools, room=room)
 
 # %% ../../nbs/training/14_trainer.ipynb #c06
@@ -99,6 +103,7 @@ class Trainer(Scoring[C]):
                 raise ConfigError(f"{name} needs something to evaluate on: give the trainer an eval_dataset.")
         resume = resume_from_checkpoint or False
         loop = self._loop
+        notify(describe(loop.engine))
         course.train(
             loop,
             self._policy,
@@ -123,6 +128,8 @@ class Trainer(Scoring[C]):
         """Greedy answers. As in the data, text is continued as it is, and messages go through the chat template."""
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
             raise ConfigError("generate takes a list of prompts, each a text, a list of messages or an Example.")
+        if not len(prompts):
+            return []
         ids, model = [self._prompt_ids(prompt, max_new_tokens) for prompt in prompts], self._loop.engine.whole_model()
         return ranks.from_main(lambda: generate(model, self.processing_class, ids, max_new_tokens))
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from prefnb.errors import ConfigError as ConfigError
     from prefnb.errors import DataError as DataError
     from prefnb.errors import Interrupted as Interrupted
+    from prefnb.losses.pairs import PairLoss as PairLoss
     from prefnb.losses.pairs import Pairs as Pairs
     from prefnb.models.exporting import export as export
     from prefnb.models.loading import load_model as load_model
@@ -48,7 +49,7 @@ _HOMES = {
     "data.module": ["DataModule"],
     "distributed.launching": ["launch"],
     "errors": ["ConfigError", "DataError", "Interrupted"],
-    "losses.pairs": ["Pairs"],
+    "losses.pairs": ["PairLoss", "Pairs"],
     "models.exporting": ["export"],
     "models.loading": ["load_model"],
     "running.runs": ["load_runs"],

@@ -10,7 +10,7 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -193,12 +193,13 @@ def adapt(
     seed: int = 0,
     example_losses: ExampleLosses | None = None,
     mask_stem: Path | None = None,
+    new_tokens: Sequence[int] = (),
 ) -> Any:
     """Make `model` ready to train, in place, and return it, perhaps inside peft's wrapper. What trains is fp32.
 
     `example_losses` yields one loss for each example from the plain model, and `mask_stem` says where to keep
     the mask that is made from them. Only `fish` uses these. Unless the `base_was_chosen` by the user, it must be
-    the one that `adapter_file` was trained on.
+    the one that `adapter_file` was trained on. A new LoRA also trains the embeddings of `new_tokens`.
     """
     check_choice(adapter, peft_config, train_regex)
     saved = read_adapter(adapter_file) if isinstance(adapter_file, str | os.PathLike) else adapter_file
@@ -214,6 +215,7 @@ def adapt(
             "saved": saved and saved.tensors,
             "example_losses": example_losses,
             "mask_stem": mask_stem,
+            "new_tokens": () if saved else new_tokens,
         }
         plain = _make_room(record) if record else unwrapped(model)
         if saved is not None:

@@ -477,6 +477,16 @@ def load_tokenizer(
         raise ConfigError(f"There is no tokenizer in {name}. Pass one as processing_class.")
     return tokenizer
 
+
+def added_tokens(model: Any, tokenizer: Any, *, trust_remote_code: bool = False) -> list[int]:
+    """The ids of the tokens that were added to `tokenizer` beyond the model's own, and that the model has rows for."""
+    try:
+        known = len(load_tokenizer(model, trust_remote_code=trust_remote_code))
+    except ConfigError:  # it has no tokenizer of its own
+        known = tokenizer.vocab_size
+    rows = model.config.get_text_config().vocab_size
+    return sorted(index for index in tokenizer.get_added_vocab().values() if known <= index < rows)
+
 # %% ../../nbs/models/13_loading.ipynb #c25
 def _rates(module: nn.Module) -> Iterator[tuple[object, str]]:
     """The places from which this module reads a rate of dropout."""

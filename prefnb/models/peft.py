@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/models/01_peft.ipynb #c02
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -43,11 +43,23 @@ def _completed(config: Any, model: Any) -> Any:
     return config
 
 # %% ../../nbs/models/01_peft.ipynb #c07
-def with_peft(model: Any, config: Any) -> Any:
+def _train_new_tokens(config: Any, model: Any, new_tokens: Sequence[int]) -> None:
+    """Let a LoRA train the rows of these tokens, unless it already does something to the embedding or the head."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = ends[:1] if ends[0].weight is ends[1].weight else ends  # peft follows the tie
+    names = [name for name, module in model.named_modules() if any(module is end for end in ends)]
+    named = str([config.target_modules, config.modules_to_save])
+    if not config.trainable_token_indices and not any(name.rpartition(".")[2] in named for name in (*names, "lm_head")):
+        config.trainable_token_indices = {name: list(new_tokens) for name in names}
+
+
+def with_peft(model: Any, config: Any, new_tokens: Sequence[int] = ()) -> Any:
     """`model` inside peft's wrapper, with a new adapter. The layers of `model` itself are changed."""
     from peft import get_peft_model
 
     config, names = _completed(config, model), [f".{name}" for name, _ in model.named_modules()]
+    if new_tokens and config.peft_type == "LORA":
+        _train_new_tokens(config, model, new_tokens)
     targets = getattr(config, "target_modules", None)
     targets = [] if isinstance(targets, str | None) else sorted(targets)
     unmatched = [target for target in targets if not any(name.endswith(f".{target}") for name in names)]

@@ -70,7 +70,7 @@ def _mixed_layers(model: nn.Module, upcast: set[nn.Parameter]) -> set[nn.Module]
     owners = {layer for layer in model.modules() if upcast.intersection(layer.parameters(recurse=False))}
     for layer in model.modules():
         for name in getattr(type(layer), "adapter_layer_names", ()):  # peft casts for these
-            owners.difference_update(getattr(layer, name).modules())
+            owners.difference_update(layer.get_submodule(name).modules())
         if type(layer).__module__ == "peft.tuners.ia3.bnb":  # but not the output of this
             owners.add(layer)
     return owners | {norm for norm in norms(model).values() if any(w.requires_grad for w in norm.parameters())}

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/models/08_presets.ipynb #c02
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -125,6 +125,7 @@ def attach(
     saved: Mapping[str, Tensor] | None = None,
     example_losses: ExampleLosses | None = None,
     mask_stem: Path | None = None,
+    new_tokens: Sequence[int] = (),
 ) -> Attached:
     """Give a plain model a new adapter: `peft_config` if there is one, else the preset."""
     check_preset(preset)
@@ -134,7 +135,7 @@ def attach(
     with seeded(seed):
         if peft_config is not None or preset in _CONFIGS:
             config = _CONFIGS[str(preset)](model) if peft_config is None else peft_config
-            return keep_record(with_peft(model, config), preset)
+            return keep_record(with_peft(model, config, new_tokens), preset)
         if preset == "intrinsic":
             add_subspace(model, int(saved.get("intrinsic.seed", seed)))
         elif preset == "fish" and saved:

@@ -23,6 +23,9 @@ def generate(model: Any, tokenizer: Any, prompts: Sequence[Ids], max_new_tokens:
     pad = next(token for token in [tokenizer.pad_token_id, *ends, 0] if token is not None)
     options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
     causal, answers, was_training = not model.config.is_encoder_decoder, [], model.training
+    attention = model.config._attn_implementation
+    if "flash" in str(attention):  # it takes neither fp32 weights without autocast, nor a copy on the CPU
+        model.config._attn_implementation = "sdpa"
     model.eval()
     try:
         for start in range(0, len(prompts), _BATCH):
@@ -37,4 +40,6 @@ def generate(model: Any, tokenizer: Any, prompts: Sequence[Ids], max_new_tokens:
             answers += tokenizer.batch_decode(out[:, ids.shape[1] if causal else 0 :], skip_special_tokens=True)
     finally:
         model.train(was_training)
+        if "flash" in str(attention):
+            model.config._attn_implementation = attention
     return answers

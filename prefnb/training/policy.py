@@ -35,6 +35,7 @@ from prefnb.models.loading import (
     BASE,
     accept_loaded,
     adapter_dropout,
+    added_tokens,
     check_followed,
     is_saved_adapter,
     load_named,
@@ -47,18 +48,10 @@ from prefnb.models.precision import HALF, cast_weights, dtype_name, frozen_dtype
 from prefnb.models.presets import PRESETS, ExampleLosses, attached
 from prefnb.models.quantization import is_quantized, quantization_of, quantized_layers, scales_of
 from prefnb.scoring.api import make_scorer
-from prefnb.scoring.tables import digest, structure_digest, tensor_digest
+from prefnb.scoring.tables import digest, structure_digest, tensor_digest, tensor_digests
 from prefnb.training.config import ReferenceConfig, TrainingConfig
 
-# %% ../../nbs/training/10_policy.ipynb #c04
-def _is_narrow(weight: Any) -> bool:
-    return weight.dtype in (torch.bfloat16, torch.float16) and not hasattr(weight, "ds_id")  # not DeepSpeed's doing
-
-
-def widen(model: Any) -> None:
-    """`adapt` has upcast what trains."""
-
-# %% ../../nbs/training/10_policy.ipynb #c06
+# %% ../../nbs/training/10_policy.ipynb #c05
 def _check_placement(model: Any, args: TrainingConfig) -> None:
     places = {str(weight.device) for weight in model.parameters()}
     if len(places) > 1 or "meta" in places or "disk" in (getattr(model, "hf_device_map", None) or {}).values():
@@ -78,7 +71,7 @@ def _check_quantizable(args: TrainingConfig) -> None:
             "tensor_parallel_size and pipeline_parallel_size, or load it without quantisation."
         )
 
-# %% ../../nbs/training/10_policy.ipynb #c09
+# %% ../../nbs/training/10_policy.ipynb #c08
 _IN_CHARGE: WeakKeyDictionary[Any, Callable[[], Engine | None]] = WeakKeyDictionary()
 
 
@@ -115,7 +108,7 @@ class Loaded:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A hash of each parameter, as it was when this was first asked for."""
-        mine = {name: tensor_digest(weight) for name, weight in whole_parameters(self.model) if ranks.is_main()}
+        mine = tensor_digests(named for named in whole_parameters(self.model) if ranks.is_main())
         for name, layer in quantized_layers(self.model).items() if ranks.is_main() else ():
             mine[f"{name}.weight"] = digest([mine[f"{name}.weight"], *map(tensor_digest, scales_of(layer))])
         return ranks.from_main(lambda: mine)
@@ -139,7 +132,7 @@ class Loaded:
         _IN_CHARGE[key] = ref(engine)
         return engine
 
-# %% ../../nbs/training/10_policy.ipynb #c12
+# %% ../../nbs/training/10_policy.ipynb #c11
 class Policy(Loaded):
     """The model that trains. `adapt` gives it its adapter, once the data is known."""
 
@@ -147,6 +140,7 @@ class Policy(Loaded):
         check_choice(args.adapter, peft_config, args.train_regex)
         check_trainable(peft_config, new=True)
         self.peft_config, self.new_vectors = peft_config, False
+        self._given_tokenizer: Any = None
         if (
             isinstance(source, str | os.PathLike)
             and os.path.isdir(source)
@@ -165,7 +159,28 @@ class Policy(Loaded):
     def tokenizer(self, given: Any = None) -> Any:
         """The tokenizer `given`, or else the model's."""
         source = {name: getattr(self.args, name) for name in ("trust_remote_code", "model_revision")}
-        return load_tokenizer(self.model, given, **source)
+        tokenizer = load_tokenizer(self.model, given, **source)
+        self._given_tokenizer = None if given is None else tokenizer
+        return tokenizer
+
+    def _new_tokens(self) -> list[int]:
+        """The tokens that the user has added, if a new adapter is about to freeze them."""
+        if (
+            self._given_tokenizer is None
+            or attached(self.model)
+            or not (self.args.adapter or self.peft_config is not None)
+        ):
+            return []
+        return added_tokens(self.model, self._given_tokenizer, trust_remote_code=self.args.trust_remote_code)
+
+    def _notice_new_tokens(self, count: int) -> None:
+        ends = self.model.get_input_embeddings().parameters()
+        if any(weight.requires_grad for weight in ends):
+            notify(f"the embeddings of the {count} tokens that were added to the tokenizer train too")
+        else:
+            notify(
+                f"the embeddings of the {count} added tokens stay frozen; LoRA trains them, unless the model is sharded"
+            )
 
     def adapt(self, example_losses: ExampleLosses, data: Sequence[object]) -> None:
         """Attach the adapter and upcast what trains. `fish` needs `example_losses`, which `data` identifies."""
@@ -178,15 +193,26 @@ class Policy(Loaded):
             plain.to(devices.pick_device())  # it sums gradients beside the weights
         stem = Path(args.output_dir).expanduser() / f"fish-mask-{digest([self.name, *data, args.seed])[:16]}"
         options = {name: getattr(args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
+        new_tokens = self._new_tokens()
+        if zero_stage(args) < 3 and args.tensor_parallel_size * args.pipeline_parallel_size == 1:
+            options["new_tokens"] = new_tokens
         self.model = adapt(
             plain, peft_config=self.peft_config, example_losses=example_losses, mask_stem=stem, **options
         )
+        if new_tokens:
+            self._notice_new_tokens(len(new_tokens))
+        self._check_attention()
         configs = getattr(self.model, "peft_config", {}).values()
         for config in configs:
             check_trainable(config, checkpointing=args.gradient_checkpointing)
         learns_prompts = any(config.is_prompt_learning for config in configs)
         self.new_vectors = self.model is not plain and not args.adapter_file and learns_prompts
         self._notice_wide_weights()
+
+    def _check_attention(self) -> None:
+        kind = str(self.model.config._attn_implementation)
+        if "flash" in kind and torch.float32 == frozen_dtype(self.model) == self.args._precision(devices.pick_device()):
+            raise ConfigError(f"{kind} runs only in half precision. Set bf16=True, or load the model without it.")
 
     def _notice_wide_weights(self) -> None:
         wide = sum(w.nbytes for w in self.model.parameters() if w.dtype == torch.float32 and not w.requires_grad)
@@ -257,7 +283,7 @@ class Policy(Loaded):
         notify("the model is held as it was when the run began, " + ("in fp32" if widen else "with no frozen tower"))
         return True
 
-# %% ../../nbs/training/10_policy.ipynb #c15
+# %% ../../nbs/training/10_policy.ipynb #c14
 @contextmanager
 def training_mode(model: Any, args: TrainingConfig) -> Iterator[None]:
     """Set `model` up for training, and afterwards put it back as it was."""

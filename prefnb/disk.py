@@ -162,12 +162,20 @@ def _settle(draft: Path) -> None:
         shutil.rmtree(draft / part, ignore_errors=True)
 
 
+def _may_be_written_elsewhere(draft: Path) -> bool:
+    host = draft / "host"
+    if not host.exists() or host.read_text() == socket.gethostname():
+        return False
+    return time.time() - max(path.lstat().st_mtime for path in draft.rglob("*")) < 3600
+
+
 def clear_drafts(folder: Path) -> None:
     """Settle the drafts that killed processes have left in `folder`."""
     for draft in list(folder.glob(".*.draft-" + "?" * 8)):
         with contextlib.suppress(OSError, ConfigError):  # another user's, or still being written
-            parts = set(os.listdir(draft)) - {"lock"}
-            if parts and parts <= {"new", "undo", "trash"} and not draft.is_symlink():
+            parts = set(os.listdir(draft)) - {"lock", "host"}
+            is_draft = parts and parts <= {"new", "undo", "trash"} and not draft.is_symlink()
+            if is_draft and not _may_be_written_elsewhere(draft):
                 with locked(draft / "lock", "in use"):
                     _settle(draft)
                 shutil.rmtree(draft)
@@ -182,6 +190,7 @@ def _draft(folder: Path, name: str) -> Iterator[Path]:
     try:
         with locked(draft / "lock"):
             try:
+                (draft / "host").write_text(socket.gethostname())
                 (draft / "new").mkdir()
                 yield draft
             finally:
@@ -344,6 +353,8 @@ class Outputs:
                 new.mkdir()
                 yield new
                 (new / self.record.name).write_text(self._record_of(new, os.listdir(new)))
+                if os.path.lexists(self.folder):  # someone has made it meanwhile
+                    set_aside([self.folder], self.folder.parent)
             return
         clear_drafts(self.folder.absolute().parent)
         with disk_errors(self.folder), _draft(self.folder, self.kind) as draft:

@@ -107,7 +107,7 @@ def test_a_second_interrupt_drops_the_step(llama, unbroken, tmp_path):
 
 
 def test_the_object_that_was_being_trained_resumes_with_its_true_reference(tmp_path):
-    whole, model = run("DPO", tiny_model(), tmp_path / "whole"), tiny_model()
+    whole, model = run("DPO", tiny_model(), tmp_path / "whole", cache_dir=str(tmp_path / "own")), tiny_model()
     with pytest.raises(Interrupted):
         run("DPO", model, tmp_path, callbacks=[StopAfter(1)], cache_dir=str(tmp_path / "one"))
     assert_same(run("DPO", model, tmp_path, cache_dir=str(tmp_path / "other")), whole, tolerance=0)
@@ -162,7 +162,7 @@ def test_a_finished_run_is_left_alone(llama, tmp_path):
 
     command().evaluate(rows("DPO", 2, seed=9))
     log, stamp = (tmp_path / "logging.jsonl").read_bytes(), (tmp_path / "checkpoint-4").stat().st_mtime_ns
-    with mock.patch("prefnb.training.loop.train_step", side_effect=AssertionError):
+    with mock.patch("prefnb.training.loop.Loop.step", side_effect=AssertionError):
         command()
     assert ((tmp_path / "logging.jsonl").read_bytes(), (tmp_path / "checkpoint-4").stat().st_mtime_ns) == (log, stamp)
 
@@ -200,7 +200,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(llama, unbroken, tmp_path):
     true_save = checkpoints.save_file
     with mock.patch.object(checkpoints, "save_file", save_file), pytest.raises(OSError, match="No space left"):
         run("DPO", llama, tmp_path, save_steps=1, save_total_limit=1)
-    assert steps_kept(tmp_path) == [2] and not list(tmp_path.glob(".unfinished*"))
+    assert steps_kept(tmp_path) == [2] and not list(tmp_path.glob(".*.draft-*"))
     assert_same(run("DPO", llama, tmp_path), unbroken[1], tolerance=0)
 
 

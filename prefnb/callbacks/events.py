@@ -9,8 +9,9 @@ __all__ = ['Run', 'Callback']
 import copy
 import difflib
 import inspect
+import numbers
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,14 +76,17 @@ class Callback:
     def on_eval_step(self, run: Run) -> None:
         """After each part; `run.eval_done` are finished."""
 
-    def on_eval_end(self, run: Run, metrics: Row) -> None:
-        """After an evaluation, with its `eval_*` numbers."""
+    def on_eval_end(self, run: Run, metrics: Row) -> Row | None:
+        """After an evaluation, with its `eval_*` numbers. Those that it adds to them or returns are logged too."""
 
     def on_save(self, run: Run, folder: Path) -> None:
         """A whole checkpoint has appeared in `folder`."""
 
     def on_train_end(self, run: Run) -> None:
         """After the last step, unless training failed or was interrupted."""
+
+    def _on_metrics(self, run: Run, metrics: Row) -> None:
+        """Once every callback has added its metrics, and all ranks have the same."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should keep, as values that JSON can hold."""
@@ -116,6 +120,19 @@ def _check_hooks(cls: type) -> None:
             raise ConfigError(f"{cls.__name__}.{name} would never be called: there is no such event.{advice}")
 
 # %% ../../nbs/callbacks/00_events.ipynb #c14
+def own_metrics(given: object, source: str) -> dict[str, float]:
+    """The metrics that `source` gave, as floats, and named without `eval_`."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{source} must give a dict of numbers by name, not {given!r:.80}.")
+    metrics = {}
+    for name, value in given.items():
+        number = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's numbers
+        if not isinstance(name, str) or not isinstance(number, numbers.Real):
+            raise ConfigError(f"{source} gave {name!r}: {value!r:.80}, but a metric is one number under a name.")
+        metrics[name.removeprefix("eval_")] = float(number)
+    return metrics
+
+# %% ../../nbs/callbacks/00_events.ipynb #c17
 class Events(Callback):
     """Several callbacks, called in order."""
 
@@ -155,9 +172,22 @@ class Events(Callback):
         for callback in self.callbacks:
             callback.on_eval_step(run)
 
-    def on_eval_end(self, run: Run, metrics: Row) -> None:
+    def on_eval_end(self, run: Run, metrics: Row) -> Row:
+        """`metrics` with those that the callbacks add."""
         for callback in self.callbacks:
-            callback.on_eval_end(run, copy.deepcopy(metrics))
+            seen, source = copy.deepcopy(metrics), f"{type(callback).__name__}.on_eval_end"
+            returned = callback.on_eval_end(run, seen)
+            given = seen | (returned if isinstance(returned, dict) else {})
+            added = own_metrics({name: value for name, value in given.items() if name not in metrics}, source)
+            for name in added:
+                if f"eval_{name}" in metrics:
+                    raise ConfigError(f"{source} adds {name!r}, but there is an eval_{name} already. Rename it.")
+            metrics = metrics | {f"eval_{name}": value for name, value in added.items()}
+        return metrics
+
+    def _on_metrics(self, run: Run, metrics: Row) -> None:
+        for callback in self.callbacks:
+            callback._on_metrics(run, metrics)
 
     def on_save(self, run: Run, folder: Path) -> None:
         for callback in self.callbacks:

@@ -11,9 +11,11 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from prefnb import disk
 from prefnb.callbacks.events import Callback, Row, Run
 from prefnb.callbacks.progress import Bar, Frame, draw, is_rich, new_slot
 from prefnb.views.history import latest_rows
@@ -36,24 +38,28 @@ def json_line(row: Row) -> bytes:
 # %% ../../nbs/callbacks/02_logs.ipynb #c08
 def rewrite(path: Path, rows: list[Row]) -> None:
     """Make `rows` the whole of a JSONL file, at one stroke."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        draft.write_bytes(b"".join(map(json_line, rows)))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    disk.write_file(path, b"".join(map(json_line, rows)))
 
 
 def append(path: Path, row: Row) -> None:
     """Add a row to a JSONL file, after its last whole line."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        if size := file.seek(0, os.SEEK_END):
-            file.seek(size - 1)
-            if file.read(1) != b"\n":
-                file.truncate(path.read_bytes().rfind(b"\n") + 1)
-        file.write(json_line(row))
+    with disk.disk_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            if size := file.seek(0, os.SEEK_END):
+                file.seek(size - 1)
+                if file.read(1) != b"\n":
+                    file.truncate(path.read_bytes().rfind(b"\n") + 1)
+            file.write(json_line(row))
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The whole lines of a JSONL file that are rows of a run."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.is_file() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
 
 class JsonlLog(Callback):

@@ -6,13 +6,12 @@
 __all__ = ['SampleGenerations']
 
 # %% ../../nbs/callbacks/05_samples.ipynb #c02
-import json
+import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from prefnb.callbacks.events import Callback, Row, Run
-from prefnb.callbacks.logs import append, rewrite
+from prefnb.callbacks.logs import append, read_rows, rewrite
 from prefnb.callbacks.progress import draw, new_slot
 from prefnb.errors import ConfigError
 from prefnb.views.answers import show_answers
@@ -22,7 +21,9 @@ def _first_prompts(trainer: Any, count: int) -> list[Any]:
     if trainer.eval_data is None:
         raise ConfigError("sample_generations takes its prompts from eval_dataset, and there is none.")
     found: dict[bytes, Any] = {}
-    for example in trainer.eval_data:
+    sets = trainer.eval_data.values() if isinstance(trainer.eval_data, dict) else [trainer.eval_data]
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*sets))
+    for example in (example for example in in_turn if example is not None):
         found.setdefault(example.prompt.tobytes(), example)
         if len(found) == count:
             break
@@ -34,12 +35,6 @@ def _as_shown(prompt: Any, trainer: Any) -> Any:
     if isinstance(prompt, str | list):
         return prompt
     return trainer.processing_class.decode(prompt.tolist(), skip_special_tokens=True).strip()
-
-
-def _kept(path: Path, step: int) -> list[Row]:
-    """The whole rows of an earlier attempt, up to `step`."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [row for row in map(json.loads, lines) if row["step"] <= step]
 
 # %% ../../nbs/callbacks/05_samples.ipynb #c06
 class SampleGenerations(Callback):
@@ -58,7 +53,8 @@ class SampleGenerations(Callback):
         self._slot = new_slot()
         if run.may_write:
             path = run.output_dir / "samples.jsonl"
-            self._rows = _kept(path, run.step) if run.step else [row for row in self._rows if row["step"] == 0]
+            earlier = read_rows(path) if run.step else self._rows
+            self._rows = [row for row in earlier if row["step"] <= run.step and "prompts" in row]
             rewrite(path, self._rows)
 
     def on_eval_end(self, run: Run, metrics: Row) -> None:

@@ -34,7 +34,7 @@ class EarlyStopping(Callback):
         self._training = True
         self._judge(run)
 
-    def on_eval_end(self, run: Run, metrics: Row) -> None:
+    def _on_metrics(self, run: Run, metrics: Row) -> None:
         if not self._training or run.step == self._step:
             return
         if self.metric not in metrics:

@@ -7,11 +7,9 @@ __all__ = []
 
 # %% ../../nbs/training/04_checkpoints.ipynb #c02
 import json
-import os
 import re
 import shutil
 import sqlite3
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from prefnb import disk
 from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, DataError, notify
+from prefnb.scoring.tables import digest
 
-FORMAT = 1
+FORMAT = 2
+TABLE = "reference.sqlite"
+State = dict[str, Any]
 _SHARD_BYTES = 2**31
+_LOG_PARTS = 64
 
 # %% ../../nbs/training/04_checkpoints.ipynb #c04
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -59,122 +62,157 @@ class SavedTensors(Mapping[str, Tensor]):
         return len(self.homes)
 
 # %% ../../nbs/training/04_checkpoints.ipynb #c06
-def _checksum(path: Path) -> list[int]:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            crc = zlib.crc32(block, crc)
-    return [path.stat().st_size, crc]
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix" or path.is_file():
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _publish(draft: Path, folder: Path) -> None:
-    """Seal `draft` with its manifest, and give it its real name."""
-    files = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
-    (draft / "manifest.json").write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
-    for path in [*draft.iterdir(), draft]:
-        _flush(path)
-    old = folder.with_name(f"{folder.name}.old")  # still counts as a checkpoint, should we be killed right here
-    if folder.exists():
-        _remove(old)
-        folder.rename(old)
-    draft.rename(folder)
-    _flush(folder.parent)
-    _remove(old)
-
-
-def _remove(folder: Path) -> None:
-    """Delete a checkpoint so that no half of it is ever seen."""
-    if folder.exists():
-        shutil.rmtree(folder.rename(folder.with_name(f".unfinished-{folder.name}-{os.getpid()}")))
-
-# %% ../../nbs/training/04_checkpoints.ipynb #c07
-def write_checkpoint(
-    folder: Path,
-    state: Mapping[str, Any],
-    tensors: Mapping[str, Iterable[tuple[str, Tensor]]],
-    other_files: Callable[[Path], None] = lambda draft: None,
-) -> None:
-    """Make `folder` a checkpoint of `state` and of `tensors` by kind, or leave nothing. Every rank must call it."""
-    draft = folder.with_name(f".unfinished-{folder.name}")
-    failures: list[Exception] = []
-
-    def attempt(work: Callable[..., object], *arguments: Any) -> None:
-        if ranks.is_main() and not failures:
-            try:
-                work(*arguments)
-            except (OSError, SafetensorError, sqlite3.Error) as error:
-                failures.append(error)
-
-    def conclude() -> None:
-        if failures:
-            shutil.rmtree(draft, ignore_errors=True)
-            free = shutil.disk_usage(folder.parent).free / 2**30
-            raise OSError(
-                f"{folder} could not be written: {failures[0]}. The disk has {free:.1f} GiB free. Earlier checkpoints "
-                "are untouched. Make room, or set save_total_limit, and resume."
-            ) from failures[0]
-
-    attempt(shutil.rmtree, draft, True)
-    attempt(os.makedirs, draft)
-    for kind, named in tensors.items():
-        for number, shard in enumerate(_shards(named)):
-            attempt(save_file, shard, draft / f"{kind}-{number:05}.safetensors")
-    attempt((draft / "state.json").write_text, json.dumps(state, indent=1, allow_nan=False))
-    attempt(other_files, draft)
-    attempt(_publish, draft, folder)
-    ranks.from_main(conclude)
-
-# %% ../../nbs/training/04_checkpoints.ipynb #c09
 def checkpoints_in(output_dir: Path) -> dict[Path, int]:
-    """The checkpoints of a run with their steps, newest first."""
+    """The folders that are named as checkpoints, with their steps, newest first."""
     names = (re.fullmatch(r"checkpoint-(\d+)(\.old)?", path.name) for path in output_dir.glob("checkpoint-*"))
     found = sorted((-int(name[1]), name[0]) for name in names if name)
     return {output_dir / name: -step for step, name in found}
 
 
-def read_state(folder: Path) -> dict[str, Any]:
-    """The state in a checkpoint, once every file has been checked. Damage is a `DataError`."""
+def _manifest(folder: Path) -> tuple[int, dict[str, list[int]]]:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        version, files = int(manifest["format"]), dict(manifest["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return int(manifest["format"]), {name: list(stamp) for name, stamp in manifest["files"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise DataError(f"{folder} is damaged: manifest.json is missing or cannot be read") from None
+
+
+def _run_of(state: State) -> str:
+    """The name of a checkpoint's run. Format 1 has none, so there it is made from the identity."""
+    if "run" in state:
+        return str(state["run"])
+    return digest({**state.get("identity", {}), "max_steps": None, "num_train_epochs": None})[:16]
+
+
+def read_state(folder: Path, *, may_lack_shared: bool = False) -> State:
+    """The state in a checkpoint, once every file has been checked. Damage is a `DataError`.
+
+    The state also has the `format`, the `run`, the `rows` of the log, and the shared files that are `lost`.
+    """
+    (version, files), lost = _manifest(folder), []
     if version > FORMAT:
         raise ConfigError(f"{folder} has format {version}, which needs a newer prefnb.")
-    for name in {*files, "state.json"}:
-        if not (folder / name).is_file():
-            raise DataError(f"{folder} is damaged: {name} is missing")
-        if _checksum(folder / name) != files.get(name):
-            raise DataError(f"{folder} is damaged: {name} has changed since it was written")
-    state: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
-    return state
+    for name in sorted({*files, "state.json"}):
+        present = (folder / name).is_file()
+        if not present or disk.stamp(folder / name)[:2] != files.get(name, [])[:2]:
+            if not (may_lack_shared and (name == TABLE or name.startswith("log-"))):
+                fault = "has changed since it was written" if present else "is missing"
+                raise DataError(f"{folder} is damaged: {name} {fault}")
+            lost.append(name)
+    state = json.loads((folder / "state.json").read_bytes())
+    parts = [folder / name for name in sorted(files) if name.startswith("log-") and name not in lost]
+    rows = [json.loads(line) for part in parts for line in part.read_bytes().splitlines()]
+    return {"rows": rows, **state, "format": version, "run": _run_of(state), "lost": lost}
 
 
-def newest_whole(output_dir: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest checkpoint that is whole, and its state. Damaged ones are reported."""
-    for folder in checkpoints_in(output_dir):
-        try:
-            return folder, read_state(folder)
-        except DataError as damage:
-            notify(f"{damage}; passing over it")
+def newest_whole(output_dir: Path) -> tuple[Path, State] | None:
+    """The newest checkpoint that can be resumed from, and its state. Damaged ones are reported."""
+    for may_lack_shared in (False, True):
+        for folder in checkpoints_in(output_dir):
+            try:
+                return folder, read_state(folder, may_lack_shared=may_lack_shared)
+            except DataError as damage:
+                if not may_lack_shared:
+                    notify(f"{damage}; passing over it")
     return None
 
 
-def prune(output_dir: Path, limit: int | None, best_step: int | None) -> None:
-    """Delete leftovers of killed saves, and the oldest checkpoints beyond `limit`, but never the newest or the best."""
-    steps = checkpoints_in(output_dir)
-    newest = max(steps.values(), default=0)
-    for folder in sorted(steps, key=lambda folder: steps[folder] not in (newest, best_step))[limit or len(steps) :]:
-        if steps[folder] not in (newest, best_step):
-            _remove(folder)
-    for leftover in output_dir.glob(".unfinished-*"):
+def glance(folder: Path) -> State:
+    """The state, `format` and `run` of a checkpoint, unchecked. Empty for a folder that is not prefnb's."""
+    try:
+        version, _ = _manifest(folder)
+        state = json.loads((folder / "state.json").read_bytes())
+        return {**state, "format": version, "run": _run_of(state)}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def is_unchanged(folder: Path, name: str) -> bool:
+    """Whether an entry of a checkpoint is as it was written."""
+    return disk.unchanged(folder / name, folder, _manifest(folder)[1])
+
+# %% ../../nbs/training/04_checkpoints.ipynb #c08
+def _seal(draft: Path, folder: Path, run: str) -> None:
+    """Give `draft` its manifest, and clear its place of all but an unchanged checkpoint of the same `run`."""
+    files = {
+        path.relative_to(draft).as_posix(): disk.stamp(path) for path in sorted(draft.rglob("*")) if path.is_file()
+    }
+    (draft / "manifest.json").write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
+    if folder.exists() and (glance(folder).get("run") != run or _own_entries(folder) != set(folder.iterdir())):
+        disk.set_aside([folder], folder.parent)
+
+
+def _own_entries(folder: Path) -> set[Path]:
+    """What prefnb wrote in a checkpoint's folder, or nothing if any of it has been changed."""
+    written = {folder / name.partition("/")[0] for name in _manifest(folder)[1]}.intersection(folder.iterdir())
+    return {*written, folder / "manifest.json"} if all(is_unchanged(folder, path.name) for path in written) else set()
+
+
+def write_checkpoint(
+    folder: Path,
+    state: State,
+    tensors: Mapping[str, Iterable[tuple[str, Tensor]]],
+    other_files: Callable[[Path], None] = lambda draft: None,
+) -> None:
+    """Make `folder` a checkpoint of `state` and of `tensors` by kind, or leave nothing. Every rank must call it."""
+    advice = "Earlier checkpoints are untouched. Make room, or set save_total_limit, and resume."
+    shards = (
+        (f"{kind}-{number:05}.safetensors", shard)
+        for kind, named in tensors.items()
+        for number, shard in enumerate(_shards(named))
+    )
+    failure: Exception | None = None
+    if ranks.is_main():
+        try:
+            with disk.atomic(folder, advice) as draft:
+                draft.mkdir()
+                for name, shard in shards:
+                    save_file(shard, draft / name)
+                (draft / "state.json").write_text(json.dumps(state, indent=1, allow_nan=False))
+                other_files(draft)
+                _seal(draft, folder, _run_of(state))
+        except (OSError, SafetensorError, sqlite3.Error) as error:
+            failure = error
+    for _ in shards:
+        pass
+
+    def conclude() -> None:
+        if isinstance(failure, disk.DiskFull):
+            raise failure
+        if failure:
+            raise OSError(f"{folder} could not be written: {failure}. Earlier checkpoints are untouched.") from failure
+
+    ranks.from_main(conclude)
+
+# %% ../../nbs/training/04_checkpoints.ipynb #c10
+def write_log(draft: Path, log: bytes, previous: Path | None) -> None:
+    """Put `log` into a checkpoint's draft, and share with the checkpoint `previous` what that has of it."""
+    parts = sorted(previous.glob("log-*.jsonl")) if previous else []
+    count = shared = 0
+    for part in parts if len(parts) < _LOG_PARTS else []:
+        content = part.read_bytes()
+        if not (content.endswith(b"\n") and log.startswith(content, shared)):
+            break
+        disk.link_or_copy(part, draft / f"log-{count:05}.jsonl")
+        count, shared = count + 1, shared + len(content)
+    if shared < len(log):
+        (draft / f"log-{count:05}.jsonl").write_bytes(log[shared:])
+
+# %% ../../nbs/training/04_checkpoints.ipynb #c12
+def checkpoints_of(output_dir: Path, run: str) -> dict[Path, int]:
+    """The checkpoints that `run` wrote, with their steps, newest first."""
+    return {folder: step for folder, step in checkpoints_in(output_dir).items() if glance(folder).get("run") == run}
+
+
+def prune(output_dir: Path, run: str, limit: int | None, best_step: int | None, keep: Iterable[str] = ()) -> None:
+    """Delete the oldest checkpoints of `run` beyond `limit`, but never the newest, the best, or one in `keep`."""
+    steps = checkpoints_of(output_dir, run) if limit else {}
+    needed, keep = (max(steps.values(), default=0), best_step), list(keep)
+    for folder in sorted(steps, key=lambda folder: steps[folder] not in needed)[limit:]:
+        in_use = any(Path(path).expanduser().resolve().is_relative_to(folder.resolve()) for path in keep)
+        if steps[folder] not in needed and not in_use and not folder.is_symlink():
+            own = _own_entries(folder)
+            if own:
+                disk.remove(*([folder] if own == set(folder.iterdir()) else own))
+    for leftover in output_dir.glob(".unfinished-checkpoint-*"):  # the drafts of format 1
         shutil.rmtree(leftover, ignore_errors=True)

@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 
 from prefnb.callbacks.events import Row
+from prefnb.data.config import context_length
 from prefnb.data.examples import Content, Tokenized
 from prefnb.data.shots import Shots, Wording, word_rows
 from prefnb.data.template_files import load_templates
@@ -27,6 +28,7 @@ from prefnb.losses.choice import choice_objective, choice_scores, gold_and_rival
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting
 from prefnb.training.config import TrainingConfig
+from prefnb.training.job import Evaluation
 from prefnb.training.rows import add_outcome, means
 from prefnb.training.trainer import Trainer
 from prefnb.views.choices import write_csv
@@ -106,15 +108,11 @@ class ChoiceTrainer(Trainer[ChoiceConfig]):
 
     config_class = ChoiceConfig
     job = "choice"
-    predictions: pd.DataFrame | None = None  # the table behind the latest evaluation
+    predictions: pd.DataFrame | None = None  # the table behind the latest evaluation, of the last set
 
     def predict(self, data: Any = None, csv_file: str | os.PathLike[str] | None = None) -> pd.DataFrame:
         """A line for each row of `data`, or of the evaluation set, and each template. Rows need no label."""
-        shots = self.eval_data if data is None else self._prepare(data, "test")
-        if shots is None:
-            raise ConfigError("There is nothing to predict: pass some data, or give the trainer an eval_dataset.")
-        _require_choices(shots.wordings, "There is nothing to rank; `generate` writes answers.")
-        predictions, _ = self._predicted(shots, self.args.max_eval_samples if data is None else None)
+        predictions = self._predictions(data, "test")
         if csv_file is not None:
             ranks.from_main(lambda: write_csv(predictions, csv_file))
         return predictions
@@ -130,7 +128,14 @@ class ChoiceTrainer(Trainer[ChoiceConfig]):
         args, num_shot = self.args, self.args.num_shot if split == "train" else None
         wordings = word_rows(source, args._templates(), args, split=split, num_shot=num_shot, labelled=split != "test")
         seq2seq, chat = self.model.config.is_encoder_decoder, args.use_chat_template
-        shots = Shots(wordings, self.processing_class, args, encoder_decoder=seq2seq, chat=chat)
+        shots = Shots(
+            wordings,
+            self.processing_class,
+            args,
+            encoder_decoder=seq2seq,
+            chat=chat,
+            context=context_length(self.model.config),
+        )
         if self._ranks_choices and split != "test":
             _require_choices(wordings, "To train without any, set mc_weight and unlikely_weight to 0.")
         return shots
@@ -143,13 +148,18 @@ class ChoiceTrainer(Trainer[ChoiceConfig]):
     def _predicted(self, shots: Shots, rows: int | None) -> tuple[pd.DataFrame, Step]:
         wordings, examples = zip(*shots.every(rows), strict=True)
         if self._run.eval_total:  # an evaluation is under way, and has counted each row once
-            self._run.eval_total = len(examples)
+            self._run.eval_total += len(examples) - min(len(shots), rows or len(shots))
         step = self._scored(examples)
         return _predictions(wordings, step, self.args.length_norm), step
 
-    def _evaluate(self, data: Any) -> Row:
-        self.predictions, step = self._predicted(data, self.args.max_eval_samples)
-        return means(add_outcome({}, self._goal.evaluate(step)), self._goal) | _summary(self.predictions)
+    def _predict(self, data: Shots, limit: int | None) -> pd.DataFrame:
+        _require_choices(data.wordings, "There is nothing to rank; `generate` writes answers.")
+        return self._predicted(data, limit)[0]
+
+    def _evaluate(self, data: Any) -> Evaluation:
+        table, step = self._predicted(data, self.args.max_eval_samples)
+        self.predictions = table
+        return means(add_outcome({}, self._goal.evaluate(step)), self._goal) | _summary(table), table.copy
 
 
 def _require_choices(wordings: Sequence[Wording], advice: str) -> None:

@@ -6,46 +6,23 @@
 __all__ = []
 
 # %% ../../nbs/training/11_course.ipynb #c02
-import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from prefnb.callbacks.progress import Bar, bar
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import ranks
-from prefnb.errors import Interrupted, notify
-from prefnb.scoring.tables import digest
+from prefnb.errors import ConfigError, Interrupted, notify
 from prefnb.scoring.tuning import tuned
-from prefnb.training import resuming
-from prefnb.training.checkpoints import SavedTensors, checkpoints_in, read_state
-from prefnb.training.folders import locked, set_aside, settings_file
+from prefnb.training import folders, resuming
+from prefnb.training.checkpoints import TABLE, SavedTensors, checkpoints_in, read_state
+from prefnb.training.identity import START
+from prefnb.training.lineage import Lineage, Tuning
 from prefnb.training.loop import Loop, agree
 from prefnb.training.policy import Loaded, training_mode
 from prefnb.training.reference import FixedReference
 
 # %% ../../nbs/training/11_course.ipynb #c04
-_PEFT_NOISE = ("base_model_name_or_path", "peft_version", "revision", "inference_mode", "auto_mapping")
-
-
-def model_identity(policy: Loaded) -> dict[str, Any]:
-    """The model's part of a run's identity."""
-    weights = dict(policy.model.named_parameters())
-    frozen = {name: value for name, value in policy.digests.items() if not weights[name].requires_grad}
-    shapes = {name: list(getattr(w, "ds_shape", w.shape)) for name, w in weights.items() if w.requires_grad}
-    identity: dict[str, Any] = {"the parameters that train": digest(shapes), "the frozen weights": digest(frozen)}
-    if policy.name and not frozen:
-        identity["the starting model"] = digest(policy.digests)
-    for config in getattr(policy.model, "peft_config", {}).values():
-        for name, value in config.to_dict().items():
-            if name not in _PEFT_NOISE and isinstance(value, bool | int | float | str):
-                identity[f"peft_config.{name}"] = value
-    return identity
-
-# %% ../../nbs/training/11_course.ipynb #c07
 def reference_pass(loop: Loop, groups: Iterable[Sequence[Tokenized]], total: int) -> None:
     """Make the reference table cover `total` groups of examples."""
     shown: list[Bar] = []
@@ -69,38 +46,48 @@ def reference_pass(loop: Loop, groups: Iterable[Sequence[Tokenized]], total: int
         for progress in shown:
             progress.close()
 
-# %% ../../nbs/training/11_course.ipynb #c09
-def holds_a_run(output_dir: Path) -> bool:
-    return bool(checkpoints_in(output_dir)) or (output_dir / "logging.jsonl").exists()
+# %% ../../nbs/training/11_course.ipynb #c06
+def _left_unfinished(lineage: Lineage, output_dir: Path) -> bool:
+    """Whether the model was last changed by this very run, which did not reach its end."""
+    for last in lineage.earlier()[-1:]:
+        same = lineage.identity.differences(last.identity.facts).keys() <= {START}
+        return same and not last.finished and last.output_dir.resolve() == output_dir.resolve()
+    return False
 
 
-def _in_use(loop: Loop, policy: Loaded) -> list[str]:
-    """The folders that this run's models came from."""
-    models = [policy.name, policy.model, loop.run.args.adapter_file, getattr(loop.run.trainer, "ref_model", None)]
-    names: list[Any] = [getattr(model, "name_or_path", model) for model in models]
-    return [os.fspath(name) for name in names if name and isinstance(name, str | os.PathLike)]
+def _name_the_start(loop: Loop, lineage: Lineage) -> None:
+    earlier = lineage.earlier()
+    if earlier and loop.run.is_main:
+        is_reference = loop.reference is not None and getattr(loop.run.trainer, "ref_model", None) is None
+        notify(
+            f"this model has already been trained in place, by {', then '.join(map(str, earlier))}. This run starts "
+            f"from those weights{', which are also its reference' * is_reference}. To start from the original, load "
+            "the model again"
+        )
 
 
-def _begin(
-    loop: Loop, policy: Loaded, identity: dict[str, Any], resume: bool | str | Path, fill: Callable[[], None]
-) -> None:
+def _begin(loop: Loop, lineage: Lineage, resume: bool | Path | None, fill: Callable[[], None]) -> None:
     """Bring `loop` to the step at which it starts, and make the folder its own."""
-    run = loop.run
-    going_on = run.step > 0 and isinstance(resume, bool)
-    found = None if going_on else resuming.find(loop, resume, identity)
-    if found and isinstance(loop.reference, FixedReference):
-        loop.reference.restore(found[0] / "reference.sqlite", found[1]["reference"])
+    run, identity, in_use = loop.run, lineage.identity, lineage.folders
+    going_on = run.step > 0 and not isinstance(resume, Path)
+    wanted = _left_unfinished(lineage, run.output_dir) if resume is None else resume
+    found = None if going_on else resuming.find(loop, wanted, lineage)
+    ranks.from_main(lambda: folders.check_models(run.output_dir, in_use, identity.run if found or going_on else ""))
+    if not (found or going_on):
+        _name_the_start(loop, lineage)
+    if found and isinstance(loop.reference, FixedReference) and TABLE not in found[1]["lost"]:
+        loop.reference.restore(found[0] / TABLE, found[1]["reference"])
     fill()
     if found:
-        resuming.restore(loop, *found)
+        resuming.restore(loop, *found, identity)
 
     def claim() -> None:
-        ours = run.folder_is_ours or (found is not None and loop.memory.saved > 0)
-        stillborn = resume is True and not found and not (run.output_dir / "model").exists()
-        set_aside(run.output_dir, after_step=run.step if ours or stillborn else None, keep=_in_use(loop, policy))
-        settings = {**run.args.to_dict(), "bf16": loop.engine.precision == torch.bfloat16}
-        (draft := run.output_dir / ".config.json").write_text(json.dumps(settings, indent=1) + "\n")
-        draft.replace(settings_file(run.output_dir))
+        resumed_here = found is not None and loop.memory.saved > 0
+        restarted = wanted is True and not found and folders.began_here(run.output_dir, identity.run)
+        settings = {**run.args.to_dict(), "bf16": identity.facts["bf16"]}
+        folders.claim(
+            run, identity.run, settings, goes_on=run.folder_is_ours or resumed_here or restarted, in_use=in_use
+        )
 
     ranks.from_main(claim)
     run.folder_is_ours, run.should_stop = True, False
@@ -108,17 +95,21 @@ def _begin(
         notify(f"the best checkpoint so far, of step {best}, is not in {run.output_dir}; only later steps compete")
         loop.memory.best_step = loop.memory.best_value = None
 
-# %% ../../nbs/training/11_course.ipynb #c11
-def train(
-    loop: Loop, policy: Loaded, identity: dict[str, Any], resume: bool | str | Path, fill: Callable[[], None]
-) -> None:
+# %% ../../nbs/training/11_course.ipynb #c08
+def train(loop: Loop, policy: Loaded, lineage: Lineage, resume: bool | Path | None, fill: Callable[[], None]) -> None:
     """Run `loop` to its end. `fill` makes the reference table."""
     run, memory, engine = loop.run, loop.memory, loop.engine
-    if loop.finished and isinstance(resume, bool):
+    if loop.finished and not isinstance(resume, Path):
         return notify(f"step {run.step} was the last. To train further, give trainer.model to a new trainer")
-    with locked(run.output_dir), loop.signals.listening(), tuned(policy.model, torch_compile=run.args.torch_compile):
+    if since := lineage.since():
+        raise ConfigError(
+            f"This trainer's model has since been trained by {since}. Make the trainer again: with a newly loaded "
+            "model and resume_from_checkpoint=True to go on with its own run, or with this model to start from it."
+        )
+    compiled, ended = tuned(policy.model, torch_compile=run.args.torch_compile), False
+    with folders.locked(run.output_dir), loop.signals.listening(), compiled:
         try:
-            _begin(loop, policy, identity, resume, fill)
+            _begin(loop, lineage, resume, fill)
             loop.under_way, loop.finished = True, False
             if memory.holds_best:
                 _load_weights(loop, run.step)
@@ -130,7 +121,7 @@ def train(
                 _load_weights(loop, memory.best_step)
                 notify(f"the model now has the weights of step {memory.best_step}, the best")
             loop.events.on_train_end(run)
-            loop.finished = run.step >= run.max_steps
+            loop.finished, ended = run.step >= run.max_steps, True
         except KeyboardInterrupt as interrupt:
             if not (isinstance(interrupt, Interrupted) or (engine.can_retry and not engine.updating)):
                 raise
@@ -139,12 +130,14 @@ def train(
             where = f"after step {run.step}, saved in {run.output_dir}" if run.step else "before the first step"
             raise Interrupted(f"Stopped {where}. Call train() again, or run the same command, to go on.") from None
         finally:
+            if run.step:
+                lineage.add(Tuning(lineage.identity, run.output_dir, run.step, finished=ended))
             loop.signals.caught = loop.under_way = False
             loop.events.close()
 
 
 def _load_weights(loop: Loop, step: int | None) -> None:
     folder = loop.run.output_dir / f"checkpoint-{step}"
-    ranks.from_main(lambda: read_state(folder))  # which notices damage
+    ranks.from_main(lambda: read_state(folder, may_lack_shared=True))  # which notices damage
     loop.engine.load_weights(SavedTensors(folder, "weights"))
     loop.memory.holds_best = step != loop.run.step

@@ -7,17 +7,17 @@ __all__ = ['DPOConfig', 'DPOTrainer']
 
 # %% ../../nbs/training/17_dpo.ipynb #c02
 from dataclasses import dataclass
-from typing import Any
 
 from pandas import DataFrame
 
 from prefnb.callbacks.events import Callback
 from prefnb.callbacks.falling import FallingChosen
 from prefnb.losses.mixing import PreferenceSettings, preference_objective
-from prefnb.losses.objective import Objective
+from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting
 from prefnb.training.config import ReferenceConfig
-from prefnb.training.predictions import Predicting, pair_table
+from prefnb.training.predictions import pair_table
+from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/training/17_dpo.ipynb #c04
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class DPOConfig(PreferenceSettings, ReferenceConfig):
     group_by_prompt: bool = setting(False, "Gather the pair rows that share a prompt. A step then counts prompts.")
 
 
-class DPOTrainer(Predicting[DPOConfig]):
+class DPOTrainer(Trainer[DPOConfig]):
     """Trains a model to prefer the better answers of pairs or ranked lists."""
 
     config_class = DPOConfig
@@ -41,6 +41,5 @@ class DPOTrainer(Predicting[DPOConfig]):
     def _default_callbacks(self) -> list[Callback]:
         return [*super()._default_callbacks(), FallingChosen(self.args.beta, self._goal.uses_reference)]
 
-    def predict(self, data: Any = None) -> DataFrame:
-        """Rewards and margin of each pair in `data`, or the evaluation set. Sort by `margin` to find wrong labels."""
-        return pair_table(self._scored(self._to_predict(data)), self.args, self.processing_class)
+    def _table(self, step: Step) -> DataFrame:
+        return pair_table(step, self.args, self.processing_class)

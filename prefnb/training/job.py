@@ -6,16 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/training/13_job.ipynb #c02
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+from pandas import DataFrame
 from torch import Tensor
 
 from prefnb.callbacks.defaults import default_callbacks
-from prefnb.callbacks.events import Callback, Events, Row, Run
+from prefnb.callbacks.events import Callback, Events, Row, Run, own_metrics
 from prefnb.data.config import context_length
 from prefnb.data.encoding import with_chat_template
 from prefnb.data.examples import Tokenized
@@ -28,10 +30,13 @@ from prefnb.distributed.choosing import check_devices
 from prefnb.distributed.tuning import choose_budget, choose_kernels
 from prefnb.errors import ConfigError
 from prefnb.losses.objective import Objective
+from prefnb.models.loading import located
 from prefnb.scoring.api import make_scorer
 from prefnb.training import resuming
 from prefnb.training.config import TrainingConfig
-from prefnb.training.course import model_identity
+from prefnb.training.evaluation import by_prefix, for_each_set, is_named_sets
+from prefnb.training.identity import code_digest, identify
+from prefnb.training.lineage import Lineage
 from prefnb.training.loop import Loop, Memory, log
 from prefnb.training.optimizers import make_optimizer
 from prefnb.training.policy import Policy
@@ -40,8 +45,8 @@ from prefnb.training.rows import place
 from prefnb.training.signals import Signals
 
 C = TypeVar("C", bound=TrainingConfig)
-_SETTLED = ("args", "train_dataset", "eval_dataset")
-_MEASURE = ("metric_for_best_model", "greater_is_better", "max_eval_samples")
+_SETTLED = ("args", "train_dataset", "eval_dataset", "compute_metrics")
+Evaluation = tuple[Row, Callable[[], DataFrame]]  # metrics, and a way to get the table of predictions behind them
 
 # %% ../../nbs/training/13_job.ipynb #c04
 def lone_losses(model: Any, objective: Objective, steps: Iterable[Sequence[Tokenized]]) -> Iterator[Tensor]:
@@ -71,6 +76,8 @@ class Setup(Generic[C]):
         ref_model: Any = None,
         peft_config: Any = None,
         callbacks: Callback | Iterable[Callback] | None = None,
+        *,
+        compute_metrics: Callable[[DataFrame], Mapping[str, float]] | None = None,
     ) -> None:
         given: Any = self.config_class() if args is None else args
         self.args: C = given
@@ -80,6 +87,9 @@ class Setup(Generic[C]):
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or [])
         self.ref_model = None if ref_model is model and not isinstance(model, str | Path) else ref_model
         Events(self._callbacks)  # refuses what is no callback
+        if compute_metrics is not None and not callable(compute_metrics):
+            raise ConfigError(f"compute_metrics must be a function of a table of predictions, not {compute_metrics!r}.")
+        self.compute_metrics = compute_metrics
         peft_config = self.args._peft_config(peft_config)
         check_devices(self.args, model, peft_config, self.ref_model)
         self._policy = Policy(model, self.args, peft_config)
@@ -87,9 +97,9 @@ class Setup(Generic[C]):
         train = reusable(train_dataset)
         evaluation = train if eval_dataset is train_dataset else eval_dataset
         self.train_data: Any = None if train is None else self._prepare(train, "train")
-        self.eval_data = None if evaluation is None else self._prepare(evaluation, "validation")
-        if ranks.is_main():
-            report_overlap(self.train_data, self.eval_data)
+        self.eval_data: Any = None if evaluation is None else self._prepare_sets(evaluation, "validation")
+        for data in by_prefix(self.eval_data).values() if ranks.is_main() else ():
+            report_overlap(self.train_data, data)
         self._goal = self._objective()
         if not self._goal.uses_reference and (ref_model is not None or getattr(args, "sync_ref_model", False)):
             raise ConfigError("This loss has no reference, so ref_model and sync_ref_model would have no effect.")
@@ -109,6 +119,12 @@ class Setup(Generic[C]):
         size = len(self.train_data or ())
         chosen = Sampler(size, global_batch_size=1024, seed=self.args.seed).batch(0) if size else []
         return lone_losses(self.model, self._goal, (self._draw([index], index) for index in chosen))
+
+    def _prepare_sets(self, source: Any, split: str) -> Any:
+        """`source` prepared, or if it is a dict of named sets, a dict of them prepared."""
+        if is_named_sets(source):
+            return {name: self._prepare(one, split) for name, one in source.items()}
+        return self._prepare(source, split)
 
     def _objective(self) -> Objective:
         raise NotImplementedError
@@ -174,11 +190,11 @@ class Job(Setup[C]):
     def _loop(self) -> Loop:
         args, policy, run, goal = self.args, self._policy, self._run, self._goal
         bf16 = args._precision(devices.pick_device()) == torch.bfloat16
-        self._identity = {"trainer": self.job, **args._deciding(), "bf16": bf16, **model_identity(policy)}
-        self._identity["the training data"] = getattr(self.train_data, "fingerprint", None)
-        if args.metric_for_best_model:  # a best value means nothing under another measure
-            self._identity |= {name: getattr(args, name) for name in _MEASURE}
-            self._identity["the evaluation data"] = getattr(self.eval_data, "fingerprint", None)
+        given = {"trainer": self.job, "bf16": bf16, "the training data": _fingerprint(self.train_data), **policy.form}
+        evaluation = {"the evaluation data": for_each_set(_fingerprint, self.eval_data)}
+        evaluation["the code of compute_metrics"] = self.compute_metrics and code_digest(self.compute_metrics)
+        self._identity = identify(policy, given, evaluation, goal.function, self.processing_class.vocab_size)
+        self._lineage = Lineage(self.model, self._identity, self._model_folders())
         if goal.uses_reference:
             _ = policy.fingerprint  # taken before an engine changes anything
         first = self._feed(0)[0] if self.train_data is not None else []
@@ -191,7 +207,7 @@ class Job(Setup[C]):
         if goal.uses_reference:
             models = ReferenceModels(policy, engine, lambda: self.ref_model, self.processing_class)
             reference = make_reference(models, live=getattr(args, "sync_ref_model", False))
-            self._identity["the reference model"] = models.given_digest
+            self._identity.add({"the reference model": models.given_digest})
         choose_budget(engine)
         if first:
             choose_kernels(engine, first, run.max_steps)
@@ -200,22 +216,57 @@ class Job(Setup[C]):
         evaluate = None if self.eval_data is None else lambda: self._log_evaluation(self.eval_data)
         return Loop(run, memory, events, Signals(), engine, goal, reference, self._feed, evaluate, self._save)
 
+    def _model_folders(self) -> list[str]:
+        """The folders that this run's models came from, the policy's first."""
+        models = [self._policy.name, self.model, self.args.adapter_file, self.ref_model]
+        names: list[Any] = [getattr(model, "name_or_path", model) for model in models]
+        paths = [Path(name).expanduser() for name in names if name and isinstance(name, str | os.PathLike)]
+        return [located(path) if path.is_dir() else str(path) for path in paths if path.exists()]
+
+    def _about(self) -> dict[str, Any]:
+        """What a model's card tells of this run."""
+        return {
+            "trainer": type(self).__name__,
+            "base_model": self._policy.name,
+            "settings": {**self.args.to_dict(), "bf16": self._identity.facts["bf16"]},
+            "data_fingerprint": _fingerprint(self.train_data),
+            "run": self._identity.run,
+            "steps": self._run.step,
+        }
+
     def _save(self) -> None:
-        resuming.save(self._loop, self._identity)
+        previous = resuming.latest(self._run.output_dir, self._identity)
+        add_model = self._policy.describe(self._loop.engine, self.processing_class, self._about(), previous)
+        resuming.save(self._loop, self._lineage, previous, add_model)
 
     def _log_evaluation(self, data: Any) -> Row:
-        """Evaluate on `data`, tell the callbacks, and log the result unless the log already has it."""
-        run, events = self._run, self._loop.events
-        run.eval_done, run.eval_total = 0, min(len(data), self.args.max_eval_samples or len(data))
+        """Evaluate on `data`, let the callbacks add to it, and log the result unless the log already has it."""
+        run, events, sets, limit = self._run, self._loop.events, by_prefix(data), self.args.max_eval_samples
+        run.eval_done, run.eval_total = 0, sum(min(len(one), limit or len(one)) for one in sets.values())
         try:
             events.on_eval_begin(run)
-            metrics = {f"eval_{name.removeprefix('eval_')}": value for name, value in self._evaluate(data).items()}
-            events.on_eval_end(run, metrics)
+            metrics = {prefix + name: x for prefix, one in sets.items() for name, x in self._metrics(one).items()}
+            metrics = events.on_eval_end(run, metrics)
         finally:
             run.eval_total = 0
-        if (row := {**place(run), **metrics}) not in run.rows:
+        agreed = ranks.from_main(lambda: metrics)
+        events._on_metrics(run, agreed)
+        row = {**place(run), **agreed}
+        if row not in run.rows and not self._lineage.since():
             log(run, events, row)
-        return metrics
+        return agreed
 
-    def _evaluate(self, data: Any) -> Row:
+    def _metrics(self, data: Any) -> Row:
+        """The job's metrics on one set, and those of `compute_metrics`."""
+        metrics, table = self._evaluate(data)
+        own = own_metrics(self.compute_metrics(table()), "compute_metrics") if self.compute_metrics else {}
+        if "loss" in own:
+            raise ConfigError("compute_metrics gives a 'loss', which would hide the run's own. Rename it.")
+        return {name.removeprefix("eval_"): value for name, value in metrics.items()} | own
+
+    def _evaluate(self, data: Any) -> Evaluation:
         raise NotImplementedError
+
+
+def _fingerprint(data: object) -> str | None:
+    return getattr(data, "fingerprint", None)

@@ -15,12 +15,13 @@ from pandas import DataFrame
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import ConfigError, notify
-from prefnb.losses.objective import Objective
+from prefnb.losses.objective import Objective, Step
 from prefnb.losses.unpaired import UnpairedSettings, unpaired_objective
 from prefnb.settings import setting
 from prefnb.training.config import ReferenceConfig
 from prefnb.training.partners import Partnered
-from prefnb.training.predictions import Predicting, label_table
+from prefnb.training.predictions import label_table
+from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/training/19_kto.ipynb #c03
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ def _check_balance(data: Sequence[Tokenized], args: KTOConfig) -> None:
         )
 
 # %% ../../nbs/training/19_kto.ipynb #c08
-class KTOTrainer(Predicting[KTOConfig]):
+class KTOTrainer(Trainer[KTOConfig]):
     """Trains a model towards the good answers in the data and away from the bad ones."""
 
     config_class = KTOConfig
@@ -72,6 +73,5 @@ class KTOTrainer(Predicting[KTOConfig]):
         limit = None if self.model.config.is_encoder_decoder else data.report.limit  # there, answers have their own
         return Partnered(data, data.fingerprint, seed=self.args.seed, max_length=limit)
 
-    def predict(self, data: Any = None) -> DataFrame:
-        """The reward of each row of `data`, or of the evaluation set. Sort by `margin` to find wrong labels."""
-        return label_table(self._scored(self._to_predict(data)), self.args.beta, self.processing_class)
+    def _table(self, step: Step) -> DataFrame:
+        return label_table(step, self.args.beta, self.processing_class)

@@ -167,6 +167,15 @@ class Loop:
         self.signals.may_drop = False
         self.events.on_pre_optimizer_step(self.run)
 
+    def is_best(self, evaluate: Callable[[], Row]) -> bool:
+        """Evaluate, and tell whether this is the best step so far. A failure here does not cost the steps taken."""
+        try:
+            return self.memory.is_new_best(self.run, evaluate())
+        except Exception:
+            if ranks.world_size() == 1 and self.memory.saved != self.run.step:  # other ranks may not have failed
+                self.save()
+            raise
+
     def settle(self) -> bool:
         """Do what is due at this step. Tells whether another step follows."""
         run, memory = self.run, self.memory
@@ -179,7 +188,7 @@ class Loop:
             elif told_to_stop:
                 raise Interrupted
             elif (run.should_evaluate or last) and self.evaluate and memory.evaluated != run.step:
-                if memory.is_new_best(run, self.evaluate()):
+                if self.is_best(self.evaluate):
                     run.should_save = True
                 memory.evaluated, memory.saved = run.step, 0
             elif (run.should_save or (last and run.args.save_steps)) and memory.saved != run.step:

@@ -12,12 +12,9 @@ import torch
 from pandas import DataFrame
 
 from prefnb.data.examples import Ids, Tokenized
-from prefnb.errors import ConfigError
 from prefnb.losses.mixing import PreferenceSettings, rewards
 from prefnb.losses.objective import Step
 from prefnb.losses.unpaired import log_ratios
-from prefnb.training.job import C
-from prefnb.training.trainer import Trainer
 
 
 def _text(tokenizer: Any, ids: Ids) -> str:
@@ -78,16 +75,3 @@ def likelihood_table(step: Step, tokenizer: Any) -> DataFrame:
     scored = (zip(example.answers, example.scored, strict=True) for example in step.examples)
     texts = ["".join(_text(tokenizer, answer[mask]) for answer, mask in answers) for answers in scored]
     return _table(tokenizer, list(step.examples), answer=texts, loss=-logp / tokens, logp=logp, tokens=tokens)
-
-# %% ../../nbs/training/15_predictions.ipynb #c11
-class Predicting(Trainer[C]):
-    """A trainer that knows which rows go into one of these tables."""
-
-    def _to_predict(self, data: Any) -> Any:
-        if data is None:
-            if self.eval_data is None:
-                raise ConfigError("There is nothing to predict: pass some data, or give the trainer an eval_dataset.")
-            return self._eval_rows(self.eval_data)
-        if data is self.train_dataset or data is self.train_data:
-            return self.train_data
-        return data if data is self.eval_data else self._prepare(data, "validation")

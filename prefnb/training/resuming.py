@@ -7,23 +7,25 @@ __all__ = []
 
 # %% ../../nbs/training/09_resuming.ipynb #c02
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from prefnb import disk
 from prefnb.callbacks.events import Row
+from prefnb.callbacks.logs import json_line, read_rows
 from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, notify
-from prefnb.training.checkpoints import SavedTensors, newest_whole, prune, read_state, write_checkpoint
-from prefnb.training.folders import check_identity
+from prefnb.training import checkpoints
+from prefnb.training.checkpoints import TABLE, SavedTensors, State
+from prefnb.training.identity import LENGTH, START, Identity, refuse
+from prefnb.training.lineage import Lineage
 from prefnb.training.loop import Loop
 from prefnb.training.optimizers import learning_rate_at
 from prefnb.training.reference import FixedReference, LiveReference
 from prefnb.training.rows import storable
-
-State = dict[str, Any]
 
 # %% ../../nbs/training/09_resuming.ipynb #c04
 def _plain(value: Any) -> Any:
@@ -39,20 +41,54 @@ def _spelt(state: State) -> Any:
 def _unspelt(state: State) -> Any:
     return json.loads(json.dumps(state), object_hook=lambda item: float(item["$float"]) if "$float" in item else item)
 
-# %% ../../nbs/training/09_resuming.ipynb #c06
-def save(loop: Loop, identity: State) -> Path:
-    """Write the checkpoint of the step that `loop` is at."""
+# %% ../../nbs/training/09_resuming.ipynb #c07
+def latest(output_dir: Path, identity: Identity) -> Path | None:
+    """The newest checkpoint of this run. Every rank must call it."""
+
+    def look() -> Path | None:
+        folders = checkpoints.checkpoints_in(output_dir)
+        return next((folder for folder in folders if checkpoints.glance(folder).get("run") == identity.run), None)
+
+    return ranks.from_main(look)
+
+
+def own_weights(loop: Loop, lineage: Lineage) -> Path:
+    """The checkpoint with the weights that `loop` ended on, once another run has changed the model."""
+    step = loop.memory.best_step if loop.memory.holds_best else loop.run.step
+    folder = loop.run.output_dir / f"checkpoint-{step}"
+    if ranks.from_main(lambda: checkpoints.glance(folder).get("run")) != lineage.identity.run:
+        raise ConfigError(
+            f"This trainer's model has since been trained by {lineage.since()}, and there is no checkpoint of its own "
+            f"weights at {folder}. Save a model before the next trainer changes it, or give that trainer a copy."
+        )
+    return folder
+
+
+def _add_table(reference: FixedReference, draft: Path, previous: Path | None) -> None:
+    then = checkpoints.glance(previous) if previous else {}
+    same = (then.get("reference"), then.get("reference_size")) == (reference.fingerprint, len(reference.table))
+    if previous and same and checkpoints.is_unchanged(previous, TABLE):
+        disk.link_or_copy(previous / TABLE, draft / TABLE)
+    else:
+        reference.table.save(draft / TABLE)
+
+
+def save(loop: Loop, lineage: Lineage, previous: Path | None, add_model: Callable[[Path], None]) -> Path:
+    """Write the checkpoint of the step that `loop` is at, after `previous`. `add_model` makes it open as a model."""
     run, memory, engine, reference = loop.run, loop.memory, loop.engine, loop.reference
-    folder = run.output_dir / f"checkpoint-{run.step}"
+    folder, identity, in_use = run.output_dir / f"checkpoint-{run.step}", lineage.identity, lineage.folders
     state = {
+        "run": identity.run,
         **{name: getattr(run, name) for name in ("step", "max_steps", "consumed_samples", "should_evaluate")},
         **{name: getattr(memory, name) for name in ("evaluated", "best_step", "best_value")},
-        "identity": identity,
+        "identity": identity.facts,
+        "evaluation": identity.evaluation,
+        "early_stopping_patience": run.args.early_stopping_patience,
         "reference": reference.fingerprint if isinstance(reference, FixedReference) else None,
+        "reference_size": len(reference.table) if isinstance(reference, FixedReference) else None,
         "callbacks": _spelt(loop.events.state_dict()),
         "totals": {name: [repr(total), count] for name, (total, count) in memory.meter.totals.items()},
         "latest": memory.meter.latest,
-        "rows": run.rows,
     }
     randoms = enumerate(ranks.from_all(memory.random))
     tensors: dict[str, Iterable[tuple[str, Tensor]]] = {
@@ -62,49 +98,74 @@ def save(loop: Loop, identity: State) -> Path:
         "reference": reference.weights() if isinstance(reference, LiveReference) else [],
     }
 
-    def add_table(draft: Path) -> None:
+    def add_files(draft: Path) -> None:
+        checkpoints.write_log(draft, b"".join(map(json_line, run.rows)), previous)
         if isinstance(reference, FixedReference):
-            reference.table.save(draft / "reference.sqlite")
+            _add_table(reference, draft, previous)
+        add_model(draft)
 
-    write_checkpoint(folder, storable(state), tensors, add_table)
-    memory.saved = run.step
-    ranks.from_main(lambda: prune(run.output_dir, run.args.save_total_limit, memory.best_step))
+    checkpoints.write_checkpoint(folder, storable(state), tensors, add_files)
+    memory.saved, limit = run.step, run.args.save_total_limit
+    ranks.from_main(lambda: checkpoints.prune(run.output_dir, identity.run, limit, memory.best_step, in_use))
     loop.events.on_save(run, folder)
     return folder
 
-# %% ../../nbs/training/09_resuming.ipynb #c08
-def find(loop: Loop, wanted: bool | str | Path, identity: State) -> tuple[Path, State] | None:
-    """The checkpoint to resume from, once it is known to be whole and to belong to this run."""
-    run = loop.run
+# %% ../../nbs/training/09_resuming.ipynb #c09
+def locate(output_dir: Path, wanted: bool | Path) -> tuple[Path, State] | None:
+    """The checkpoint that `resume_from_checkpoint` asks for, with its state."""
+    if isinstance(wanted, bool):
+        return checkpoints.newest_whole(output_dir) if wanted else None
+    if not wanted.is_dir():
+        raise ConfigError(f"There is no checkpoint at {wanted}.")
+    return wanted, checkpoints.read_state(wanted)
 
-    def look() -> tuple[Path, State] | None:
-        if isinstance(wanted, bool):
-            return newest_whole(run.output_dir) if wanted else None
-        if not Path(wanted).is_dir():
-            raise ConfigError(f"There is no checkpoint at {wanted}.")
-        return Path(wanted), read_state(Path(wanted))
 
-    if found := ranks.from_main(look):
-        folder, state = found
-        then, now = state["identity"], json.loads(json.dumps(identity))
-        done, lengths = state["step"], (state["max_steps"], run.max_steps)
-        if done <= run.max_steps and all(
-            len({learning_rate_at(run.args, s, n) for n in lengths}) == 1 for s in range(done)
-        ):
-            now = {name: value for name, value in now.items() if name not in ("max_steps", "num_train_epochs")}
-        check_identity(folder, then, now)
+def _may_change_length(loop: Loop, state: State) -> bool:
+    run, lengths = loop.run, (state["max_steps"], loop.run.max_steps)
+    rates = ({learning_rate_at(run.args, step, length) for length in lengths} for step in range(state["step"]))
+    return state["step"] <= run.max_steps and all(len(rate) == 1 for rate in rates)
+
+
+def find(loop: Loop, wanted: bool | Path, lineage: Lineage) -> tuple[Path, State] | None:
+    """The checkpoint to resume from, once it is known to belong to this run."""
+    found = ranks.from_main(lambda: locate(loop.run.output_dir, wanted))
+    if found is None:
+        return None
+    (folder, state), identity = found, lineage.identity
+    differences = identity.differences(state["identity"], version=state["format"])
+    opened_from = ranks.from_main(lambda: [checkpoints.glance(Path(path)).get("run") for path in lineage.folders[:1]])
+    holds = {*opened_from, *(tuning.identity.run for tuning in lineage.earlier())}
+    excused = [*LENGTH] if _may_change_length(loop, state) else []
+    if state["run"] in holds and state["format"] > 1 and TABLE not in state["lost"]:
+        excused += [START]
+    elif state["run"] in opened_from:  # its reference could not be told from the model
+        differences[START] = f"{START} (a checkpoint, and not the original)"
+    if state["identity"].get("metric_for_best_model") and not state["evaluated"]:  # nothing was measured yet
+        excused += [*identity.evaluation, *state.get("evaluation", ()), "metric_for_best_model", "greater_is_better"]
+    then, now = state.get("early_stopping_patience", 1), loop.run.args.early_stopping_patience
+    if now and (then is None or now < then):
+        differences["patience"] = f"early_stopping_patience ({then} then, {now} now)"
+    refuse(folder, {name: text for name, text in differences.items() if name not in excused})
+    identity.run = state["run"]
+    if state["format"] > 1:
+        identity.facts[START] = state["identity"][START]
     return found
 
-# %% ../../nbs/training/09_resuming.ipynb #c10
-def _rows_logged(output_dir: Path) -> list[Row]:
-    path = output_dir / "logging.jsonl"
-    try:
-        return [json.loads(line) for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
-    except (OSError, ValueError):
-        return []
+# %% ../../nbs/training/09_resuming.ipynb #c11
+def _rows_until(state: State, logged: list[Row], finished: bool) -> list[Row]:
+    """The checkpoint's log, with what `logging.jsonl` has to add to it."""
+    rows: list[Row] = state["rows"]
+    if any(name != TABLE for name in state["lost"]):
+        return [row for row in logged if row["step"] <= state["step"]] or rows
+    later = logged[len(rows) :] if finished and logged[: len(rows)] == rows else []
+    return rows + [row for row in later if row["step"] == state["step"]]
 
 
-def restore(loop: Loop, folder: Path, state: State) -> None:
+def _is_evaluation(row: Row) -> bool:
+    return any(name.startswith("eval_") for name in row)
+
+
+def restore(loop: Loop, folder: Path, state: State, identity: Identity) -> None:
     """Put `loop` where the checkpoint was. A reference table is taken over earlier, before the reference pass."""
     run, memory = loop.run, loop.memory
     if isinstance(loop.reference, LiveReference):
@@ -120,8 +181,13 @@ def restore(loop: Loop, folder: Path, state: State) -> None:
     memory.saved = run.step if folder.parent.resolve() == run.output_dir.resolve() else 0
     memory.meter.totals = {name: [float(total), count] for name, (total, count) in state["totals"].items()}
     memory.meter.latest = state["latest"]
-    rows, logged = state["rows"], ranks.from_main(lambda: _rows_logged(run.output_dir))
-    finished = run.step == run.max_steps and logged[: len(rows)] == rows
-    run.rows[:] = rows + [row for row in logged[len(rows) :] if finished and row.get("step") == run.step]
+    logged = ranks.from_main(lambda: read_rows(run.output_dir / "logging.jsonl"))
+    rows = _rows_until(state, logged, finished=run.step == run.max_steps)
+    if state.get("evaluation") != identity.evaluation and not run.args.metric_for_best_model:
+        memory.evaluated = 0
+        if "evaluation" in state and any(map(_is_evaluation, rows)):  # format 1 does not say what was evaluated
+            rows = [*(row for row in run.rows if row["step"] == 0), *(row for row in rows if not _is_evaluation(row))]
+            notify("the evaluation data or its metrics have changed, so the earlier evaluations leave the log")
+    run.rows[:] = rows
     loop.events.load_state_dict(_unspelt(state["callbacks"]))
     notify(f"resuming from {folder}" + (", which is the end of this run" if run.step == run.max_steps else ""))

@@ -8,9 +8,6 @@ __all__ = ['SFTConfig', 'SFTTrainer']
 # %% ../../nbs/training/16_sft.ipynb #c02
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from pandas import DataFrame
 
 from prefnb.data.config import SupervisedDataConfig
 from prefnb.data.packing import packs_of
@@ -18,7 +15,7 @@ from prefnb.losses.objective import Objective
 from prefnb.losses.supervised import supervised_objective
 from prefnb.settings import setting
 from prefnb.training.config import TrainingConfig
-from prefnb.training.predictions import Predicting, likelihood_table
+from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/training/16_sft.ipynb #c03
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +26,7 @@ class SFTConfig(SupervisedDataConfig, TrainingConfig):
     learning_rate: float = setting(2e-5, "The peak learning rate.", at_least=0)
 
 # %% ../../nbs/training/16_sft.ipynb #c05
-class SFTTrainer(Predicting[SFTConfig]):
+class SFTTrainer(Trainer[SFTConfig]):
     """Trains a model to write the answers in the data."""
 
     config_class = SFTConfig
@@ -40,7 +37,3 @@ class SFTTrainer(Predicting[SFTConfig]):
 
     def _units(self) -> Sequence[Sequence[int]] | None:
         return packs_of(self.train_data, self.args) if self.args.packed_sequence_size else None
-
-    def predict(self, data: Any = None) -> DataFrame:
-        """The loss of each row of `data`, or of the evaluation set."""
-        return likelihood_table(self._scored(self._to_predict(data)), self.processing_class)

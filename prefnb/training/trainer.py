@@ -9,33 +9,42 @@ __all__ = ['Trainer']
 import itertools
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from prefnb.callbacks.events import Row
 from prefnb.data.config import context_length
 from prefnb.data.examples import Example, Ids, Tokenized
+from prefnb.data.store import has_fingerprint
 from prefnb.data.tokenizing import Tokenizing
 from prefnb.distributed import ranks
 from prefnb.distributed.accumulation import step_of
 from prefnb.distributed.tuning import describe
 from prefnb.errors import ConfigError, Interrupted, notify
 from prefnb.losses.objective import Step
+from prefnb.models.exporting import export
+from prefnb.models.history import note_stage
 from prefnb.models.saving import save_model
 from prefnb.scoring.checking import evaluating
 from prefnb.scoring.tuning import tuned
-from prefnb.training import course
+from prefnb.training import checkpoints, course, folders, resuming
+from prefnb.training.evaluation import by_prefix, check_best_metric, for_each_set
 from prefnb.training.generating import generate
-from prefnb.training.job import C, Job
+from prefnb.training.job import C, Evaluation, Job
 from prefnb.training.loop import agree
+from prefnb.training.predictions import likelihood_table
 from prefnb.training.rows import add_outcome, means
 from prefnb.training.steps import score_all
 from prefnb.views.summaries import show_trainer
 
 # %% ../../nbs/training/14_trainer.ipynb #c04
+def _first(data: Sequence[Tokenized], limit: int | None) -> list[Tokenized]:
+    return [data[index] for index in range(min(len(data), limit or len(data)))]
+
+
 class Scoring(Job[C]):
     """A job that can score any rows, without training."""
 
@@ -43,13 +52,16 @@ class Scoring(Job[C]):
         size = max(32, self.args.global_batch_size)
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
-    def _eval_rows(self, data: Sequence[Tokenized]) -> list[Tokenized]:
-        return [data[index] for index in range(min(len(data), self.args.max_eval_samples or len(data)))]
+    def _note_later_run(self) -> None:
+        since = self._loop and self._lineage.since()
+        if since and self._run.is_main:
+            notify(f"this trainer's model has since been trained by {since}, so this is not its own run's result")
 
     def _scored(self, examples: Sequence[Tokenized]) -> Step:
         """`examples` with their scores under today's policy and the reference, without gradients."""
         examples, loop, run, scores = list(examples), self._loop, self._run, []
         parts = self._parts(examples)
+        self._note_later_run()
         with tuned(self.model, torch_compile=self.args.torch_compile), evaluating(loop.engine.scorer):
             course.reference_pass(loop, parts, len(parts))
             for part in parts:
@@ -63,15 +75,43 @@ class Scoring(Job[C]):
             reference = loop.reference.logps(examples) if loop.reference else None
         return step_of(examples, self._goal, torch.cat(scores), None if reference is None else reference.cpu())
 
-    def _evaluate(self, data: Any) -> Row:
-        outcome = self._goal.evaluate(self._scored(self._eval_rows(data)))
-        return means(add_outcome({}, outcome), self._goal)
+    def _table(self, step: Step) -> pd.DataFrame:
+        """What `predict` shows of scored examples."""
+        return likelihood_table(step, self.processing_class)
+
+    def _predict(self, data: Any, limit: int | None) -> pd.DataFrame:
+        return self._table(self._scored(_first(data, limit)))
+
+    def _evaluate(self, data: Any) -> Evaluation:
+        step = self._scored(_first(data, self.args.max_eval_samples))
+        return means(add_outcome({}, self._goal.evaluate(step)), self._goal), partial(self._table, step)
+
+    def _is_own_evaluation(self, data: Any) -> bool:
+        """Whether `data` stands for the evaluation data: by being None, or the name of one of its sets."""
+        return data is None or (isinstance(data, str) and isinstance(self.eval_data, dict) and data in self.eval_data)
+
+    def _prepared(self, data: Any, split: str, verb: str) -> Any:
+        """`data` ready to be scored. What the trainer holds already is not prepared again."""
+        if self._is_own_evaluation(data):
+            if self.eval_data is None:
+                raise ConfigError(f"There is nothing to {verb}: pass some data, or give the trainer an eval_dataset.")
+            return self.eval_data if data is None else {data: self.eval_data[data]}
+        held = [self.train_data, self.eval_data, *by_prefix(self.eval_data).values()]
+        return data if any(data is one for one in held) else self._prepare_sets(data, split)
+
+    def _predictions(self, data: Any, split: str) -> pd.DataFrame:
+        limit = self.args.max_eval_samples if self._is_own_evaluation(data) else None
+        tables = for_each_set(lambda one: self._predict(one, limit), self._prepared(data, split, "predict"))
+        if not isinstance(tables, dict):
+            return tables  # type: ignore[no-any-return]
+        return pd.concat(tables, names=["set"]).reset_index("set").reset_index(drop=True)
 
     def _reference_pass(self) -> None:
         """Score all that training will ask the reference for."""
         if self._goal.uses_reference:
             steps = min(self._run.max_steps, self._order[0].steps_in(1))
-            parts = [] if self.eval_data is None else self._parts(self._eval_rows(self.eval_data))
+            sets = [_first(data, self.args.max_eval_samples) for data in by_prefix(self.eval_data).values()]
+            parts = [part for examples in sets for part in self._parts(examples)]
             course.reference_pass(self._loop, itertools.chain(self._steps_ahead(steps), parts), steps + len(parts))
 
     def _repr_html_(self) -> str:
@@ -101,28 +141,45 @@ class Trainer(Scoring[C]):
         for name in ("eval_steps", "metric_for_best_model"):
             if self.eval_data is None and getattr(self.args, name):
                 raise ConfigError(f"{name} needs something to evaluate on: give the trainer an eval_dataset.")
-        resume = resume_from_checkpoint or False
-        loop = self._loop
-        notify(describe(loop.engine))
-        course.train(
-            loop,
-            self._policy,
-            self._identity,
-            resume if isinstance(resume, bool) else Path(resume),
-            self._reference_pass,
-        )
+        if self.args.metric_for_best_model and not self._callbacks:  # a callback may add a metric of any name
+            check_best_metric(self.args.metric_for_best_model, self.eval_data)
+        wanted = resume_from_checkpoint
+        resume = Path(wanted).expanduser() if wanted and not isinstance(wanted, bool) else wanted and True
+        if resume and self._run.step == 0:
+            self._meet_earlier_release(resume)
+        notify(describe(self._loop.engine))
+        try:
+            course.train(self._loop, self._policy, self._lineage, resume, self._reference_pass)
+        finally:
+            if not self._lineage.since():
+                note_stage(self.model, self._about())
+
+    def _meet_earlier_release(self, resume: bool | Path) -> None:
+        """If the run began under other defaults, hold the model as it did, and know its data by its fingerprints."""
+        candidates = [resume] if isinstance(resume, Path) else checkpoints.checkpoints_in(self._run.output_dir)
+        state = ranks.from_main(lambda: next(filter(None, map(checkpoints.glance, candidates)), {}))
+        if state and self._policy.restore_form(state["identity"]) and "_loop" in vars(self):
+            del self._loop
+        if state.get("format") == 1 and self._loop:
+            for name, data in (("the training data", self.train_data), ("the evaluation data", self.eval_data)):
+                then = state["identity"].get(name)
+                if then and ranks.from_main(partial(has_fingerprint, data, then)):
+                    self._identity.in_format_1[name] = then
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
-        """The `eval_*` metrics on `eval_dataset`, or else on the trainer's own. They are also logged."""
-        data, run = self.eval_data if eval_dataset is None else self._prepare(eval_dataset, "validation"), self._run
-        if data is None:
-            raise ConfigError("There is nothing to evaluate on: pass an eval_dataset.")
-        run.folder_is_ours = run.folder_is_ours or not ranks.from_main(lambda: course.holds_a_run(run.output_dir))
+        """The `eval_*` metrics on `eval_dataset`, a named set, or else the trainer's own. They are also logged."""
+        data, run = self._prepared(eval_dataset, "validation", "evaluate on"), self._run
+        run.folder_is_ours = run.folder_is_ours or not ranks.from_main(lambda: folders.holds_a_run(run.output_dir))
         try:
             return self._log_evaluation(data)
         finally:
             if not self._loop.under_way:
                 self._loop.events.close()
+
+    def predict(self, data: Any = None) -> pd.DataFrame:
+        """A table of how each row of `data`, a named set, or else the evaluation set is scored."""
+        is_training_data = data is not None and data is self.train_dataset
+        return self._predictions(self.train_data if is_training_data else data, "validation")
 
     def generate(self, prompts: Sequence[Any], max_new_tokens: int = 64) -> list[str]:
         """Greedy answers. As in the data, text is continued as it is, and messages go through the chat template."""
@@ -130,20 +187,22 @@ class Trainer(Scoring[C]):
             raise ConfigError("generate takes a list of prompts, each a text, a list of messages or an Example.")
         if not len(prompts):
             return []
+        self._note_later_run()
         ids, model = [self._prompt_ids(prompt, max_new_tokens) for prompt in prompts], self._loop.engine.whole_model()
         return ranks.from_main(lambda: generate(model, self.processing_class, ids, max_new_tokens))
 
     def save_model(self, folder: str | os.PathLike[str] | None = None, *, merge: bool = False) -> None:
         """Save the model, or just its adapter unless `merge`, with the tokenizer. The default is `output_dir/model`."""
-        model, target = self._loop.engine.whole_model(), self._run.output_dir / "model" if folder is None else folder
-        about = {
-            "trainer": type(self).__name__,
-            "base_model": self._policy.name,
-            "settings": {**self.args.to_dict(), "bf16": self._identity["bf16"]},
-            "data_fingerprint": self._identity["the training data"],
-            "steps": self._run.step,
-        }
-        ranks.from_main(lambda: save_model(model, self.processing_class, target, merge=merge, about=about))
+        loop, output_dir = self._loop, self._run.output_dir
+        target = output_dir / "model" if folder is None else Path(folder).expanduser()
+        if target.resolve() == output_dir.resolve():
+            ranks.from_main(lambda: folders.make_room_for_model(output_dir, self._identity.run))
+        if self._lineage.since():
+            source, trusted = resuming.own_weights(loop, self._lineage), self.args.trust_remote_code
+            ranks.from_main(lambda: export(source, target, merge, trust_remote_code=trusted))
+        else:
+            model, about = loop.engine.whole_model(), self._about()
+            ranks.from_main(lambda: save_model(model, self.processing_class, target, merge=merge, about=about))
 
     @property
     def history(self) -> pd.DataFrame:

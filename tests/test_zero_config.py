@@ -73,7 +73,11 @@ def test_no_other_key_reaches_deepspeed():
     given = [({name: 2}, {}) for name in names(zero.DeepSpeedZeroConfig)]
     for kind in (zero.DeepSpeedZeroOffloadOptimizerConfig, zero.DeepSpeedZeroOffloadParamConfig):
         given += [({"offload_optimizer": {"device": "cpu", name: 2}}, {}) for name in names(kind)]
-    for section, kind in [("bf16", DeepSpeedBF16Config), ("bfloat16", DeepSpeedBF16Config), ("fp16", DeepSpeedFP16Config)]:
+    for section, kind in [
+        ("bf16", DeepSpeedBF16Config),
+        ("bfloat16", DeepSpeedBF16Config),
+        ("fp16", DeepSpeedFP16Config),
+    ]:
         given += [({}, {section: {"enabled": True, name: 2}}) for name in names(kind)]
     ours, refused = set(paths(deepspeed_config(SFTConfig(strategy="zero2")))), set()
     for inner, outer in given:
@@ -90,7 +94,9 @@ def test_no_other_key_reaches_deepspeed():
 def mixed(model, folder, **settings):
     trainer = make("SFT", model, folder / "types", **settings)
     trainer.evaluate()
-    types = {(weight.requires_grad, getattr(weight, "ds_tensor", weight).dtype) for weight in trainer.model.parameters()}
+    types = {
+        (weight.requires_grad, getattr(weight, "ds_tensor", weight).dtype) for weight in trainer.model.parameters()
+    }
     return types, stopped_and_resumed(model, folder, **settings)
 
 

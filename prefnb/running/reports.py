@@ -12,7 +12,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,6 +64,10 @@ def _loss_interval(rows: "pd.DataFrame") -> list[float]:
     half = 1.96 * math.sqrt(squares * count / (count - 1)) / tokens
     return [loss, max(0.0, loss - half), loss + half]
 
+
+def _with_interval(values: Sequence[float]) -> str:
+    return "{:.3f} (95% interval: {:.3f} to {:.3f})".format(*values)
+
 # %% ../../nbs/running/12_reports.ipynb #c09
 def report_results(predictions: Mapping[str, "pd.DataFrame"]) -> None:
     """Show the accuracy, or else the loss, of what `predict` gave for each named set. A sweep compares them."""
@@ -75,7 +79,7 @@ def report_results(predictions: Mapping[str, "pd.DataFrame"]) -> None:
         view = show_accuracy(judged)
     else:
         found = {f"{name} loss": _loss_interval(rows) for name, rows in predictions.items() if len(rows) > 1}
-        lines = {name: "{:.3f} (95% interval: {:.3f} to {:.3f})".format(*values) for name, values in found.items()}
+        lines = {name: _with_interval(values) for name, values in found.items()}
         view = View(card("", facts(lines)), "\n".join(f"{name}: {line}" for name, line in lines.items()))
     _display(view, "results", {name.replace(" ", "_"): values for name, values in found.items()})
 
@@ -90,6 +94,8 @@ def _versions() -> str:
 
 def _opening(execution: "Execution", asked: Mapping[str, Any]) -> nbformat.NotebookNode:
     about = noted(execution, "setup")
+    for name, values in noted(execution, "results").items():
+        about[name.replace("_", " ")] = _with_interval(values)
     about["ranks"] = os.environ.get("WORLD_SIZE", "1")
     if given := asked["parameters"]:
         about["parameters"] = ", ".join(shorten(f"{name}={value!r}", 160) for name, value in given.items())
@@ -106,7 +112,8 @@ def notebook_text(execution: "Execution", asked: Mapping[str, Any]) -> str:
     notebook = dict(execution.notebook or {})
     given = notebook["metadata"]["papermill"]["parameters"]
     hidden = [name for name, value in given.items() if secrets_in({name: value})]
-    notebook = redact(notebook | {"cells": [_opening(execution, asked), *notebook["cells"]]}, execution.secrets)
+    opening = [] if asked["recipe"] == "sweep" else [_opening(execution, asked)]
+    notebook = redact(notebook | {"cells": [*opening, *notebook["cells"]]}, execution.secrets)
     notebook["metadata"]["prefnb"] = {"hidden": hidden}
     for cell in notebook["cells"]:
         if hidden and "injected-parameters" in cell["metadata"].get("tags", []):

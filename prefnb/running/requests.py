@@ -130,6 +130,8 @@ def request(recipe: Recipe, parameters: Mapping[str, Any]) -> dict[str, Any]:
         elif not paths and (is_data or name.endswith("model")):
             revision = str(given.get("model_revision") or "") if name == "model" else None
             inputs[redact(text)] = _commit(text, "dataset" if is_data else "model", revision)
+    if recipe.path.stem == "sweep":  # the inputs of a comparison are the runs in its own folder
+        inputs["runs"] = _state_of(sorted(output.glob("*/logging.jsonl")), output)
     asked = {"recipe": recipe.path.stem, "code": recipe.digest, "prefnb": version("prefnb")}
     return dict(json.loads(json.dumps({**asked, "parameters": redact(given), "inputs": inputs})))
 

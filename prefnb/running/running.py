@@ -16,15 +16,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from prefnb.running.reports import html_of, notebook_text, noted
-from prefnb.running.requests import is_finished, request
-
 from prefnb import disk
 from prefnb.callbacks import progress
 from prefnb.distributed.supervision import Failure, Failures, die_with_parent
 from prefnb.errors import ConfigError
 from prefnb.running.catalogue import Recipe
 from prefnb.running.kernel import Execution, execute
+from prefnb.running.reports import html_of, notebook_text, noted
+from prefnb.running.requests import is_finished, request
 from prefnb.running.runs import digest_of, read_record, record_text
 
 # %% ../../nbs/running/05_running.ipynb #c05

@@ -55,7 +55,7 @@ def trainer_facts(trainer: Any) -> dict[str, str]:
     """What a trainer trains, and on what."""
     model = trainer.model
     return {
-        "model": model.config.name_or_path or model.config.model_type,
+        "model": trainer._policy.name or model.config.name_or_path or model.config.model_type,
         "weights": _weights(model),
         "training data": _size(trainer.train_data),
         "evaluation data": _size(trainer.eval_data),

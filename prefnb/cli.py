@@ -110,7 +110,8 @@ def _new(given: argparse.Namespace) -> int:
 def _export(given: argparse.Namespace) -> int:
     from prefnb.models.exporting import export
 
-    print(export(given.run, given.out, merge=given.merge, dtype=given.dtype, base_model=given.base_model))
+    options = {name: getattr(given, name) for name in ("merge", "dtype", "base_model", "trust_remote_code")}
+    print(export(given.run, given.out, **options))
     return 0
 
 
@@ -211,6 +212,7 @@ def _add_export(commands: Any) -> None:
     parser.add_argument("--merge", action="store_true", help="merge an adapter into its base model")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the one that it ran in")
     parser.add_argument("--base-model", metavar="NAME", help="where the base model is now, if it has moved")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 
 def by_hand(name, *, times=1, **parameters):
-    """Run each of a recipe's cells `times` in this process, with lines added to its parameters. Returns its variables."""
+    """Run each of a recipe's cells `times` in this process, with parameters added. Returns its variables."""
     variables = {"In": []}
     for cell in nbformat.read(shipped_recipes()[name], 4).cells:
         if cell.cell_type == "code":

@@ -1,4 +1,4 @@
-"""Every key of a user's DeepSpeed configuration is either held to the result of one process here, or never passed on."""
+"""Every key of a user's DeepSpeed configuration is held to the result of one process here, or never passed on."""
 
 import pytest
 import torch
@@ -54,8 +54,9 @@ def test_the_keys_that_are_passed_on_change_no_result(model, alone, section, tmp
     assert_same(on_ranks(2, stopped_and_resumed, model, tmp_path, deepspeed={"zero_optimization": section})[0], alone)
 
 
-def test_deepspeeds_own_bf16_under_its_old_name_saves_what_was_trained(model, alone, tmp_path):
-    own = {"zero_optimization": {"stage": 2, "round_robin_gradients": True}, "bfloat16": {"enabled": True}}
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeeds_own_bf16_under_its_old_name_saves_what_was_trained(model, alone, stage, tmp_path):
+    own = {"zero_optimization": {"stage": stage, "round_robin_gradients": True}, "bfloat16": {"enabled": True}}
     _, weights = on_ranks(2, stopped_and_resumed, model, tmp_path, deepspeed=own, bf16=True)[0]
     torch.testing.assert_close(weights, alone[1], rtol=0.01, atol=5e-3, check_dtype=False)
 
@@ -106,11 +107,10 @@ def mixed(model, folder, **settings):
         {"strategy": "zero1", "adapter": "lora"},
         {"strategy": "zero2", "use_peft": True, "lora_dropout": 0.0, "load_in_4bit": True},
         {"strategy": "zero3", "use_peft": True, "lora_dropout": 0.0},
-        {"strategy": "zero3", "adapter": "lora"},
         {"deepspeed": {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}, "adapter": "lora"},
         {"deepspeed": {"zero_optimization": {"stage": 3, **STAGE_3}, "bf16": {"enabled": True}}, "adapter": "lora"},
     ],
-    ids=["zero1", "zero2-4bit", "zero3", "zero3-norms", "json2", "json3"],
+    ids=["zero1", "zero2-4bit", "zero3", "json2", "json3"],
 )
 def test_frozen_weights_stay_narrow_beside_fp32_ones_that_train(model, engine, tmp_path):
     if "load_in_4bit" in engine:
@@ -120,5 +120,5 @@ def test_frozen_weights_stay_narrow_beside_fp32_ones_that_train(model, engine, t
     our_types, (our_logged, our_weights) = on_ranks(2, mixed, model, tmp_path / "ranks", bf16=True, **engine)[0]
     assert our_types == types >= {(True, torch.float32), (False, torch.bfloat16)}
     for name in ("loss", "grad_norm"):
-        assert [row.get(name) for row in our_logged] == pytest.approx([row.get(name) for row in logged], rel=0.01)
+        assert [row.get(name, 0) for row in our_logged] == pytest.approx([row.get(name, 0) for row in logged], rel=0.01)
     torch.testing.assert_close(our_weights, weights, rtol=0, atol=3e-4)

@@ -12,6 +12,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.engine import Named
 from prefnb.errors import ConfigError
+from prefnb.scoring.patches import patched
 
 # %% ../../nbs/distributed/06_sharded.ipynb #c04
 def start_deepspeed() -> Any:
@@ -43,13 +45,16 @@ def start_deepspeed() -> Any:
 
 @contextmanager
 def loading_sharded(config: dict[str, Any]) -> Iterator[None]:
-    """A context in which `from_pretrained` gives each rank only its shard of each weight."""
+    """A context in which `from_pretrained` gives each rank only its shard of each weight, in the type asked for."""
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-    start_deepspeed()
+    zero = start_deepspeed().zero
+    # transformers passes `Init` only the config, from which it would take one type for every weight.
+    keeping_types = partial(zero.Init, tensor_overrides=[zero.DeepSpeedTensorOverride.device])
     switch = HfDeepSpeedConfig(config)  # transformers looks for it through a weak reference
     try:
-        yield
+        with patched([(zero, "Init", keeping_types)]):
+            yield
     finally:
         del switch
         unset_hf_deepspeed_config()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.engine import Engine, Loss, LossScale, MakeOptimizer, Named, pack_scaler, unpack_scaler
+from prefnb.distributed.engine import Engine, Loss, MakeOptimizer, Named, pack_scaler, unpack_scaler
 from prefnb.distributed.sharded import filled, skeleton_of, start_deepspeed, whole_parameters
 from prefnb.distributed.zero_config import deepspeed_config
 from prefnb.scoring.batching import MicroBatch
@@ -59,6 +59,12 @@ def _check_inside(engine: Any, inside: _Inside, probe: Sequence[Tokenized]) -> N
     head.enclose = None
 
 # %% ../../nbs/distributed/07_zero.ipynb #c06
+def _cast_shards(model: nn.Module, dtype: torch.dtype) -> None:
+    for weight in model.parameters():
+        if hasattr(weight, "ds_tensor"):
+            weight.data, weight.ds_tensor.data = weight.data.to(dtype), weight.ds_tensor.data.to(dtype)
+
+# %% ../../nbs/distributed/07_zero.ipynb #c08
 class ZeroSteps(Engine):
     """Runs steps through a DeepSpeed engine."""
 
@@ -68,10 +74,13 @@ class ZeroSteps(Engine):
         self.library, config = start_deepspeed(), deepspeed_config(self.args, say=make_optimizer is not None)
         self.data_rank, self.data_ranks = ranks.rank(), ranks.world_size()
         self.shards_model = config["zero_optimization"]["stage"] == 3
-        self.own_halves = "bf16" in config or "fp16" in config  # the user's JSON has DeepSpeed cast the weights
-        self.scaler = LossScale() if self.args.fp16 and not self.own_halves else None
+        self.own_halves = "bf16" in config and all(weight.requires_grad for weight in self.model.parameters())
         self.model.zero_grad()  # the user may have run a backward pass of their own
         self.skeleton = skeleton_of(self.model)
+        if self.own_halves:
+            _cast_shards(self.model, torch.bfloat16)
+        else:
+            config.pop("bf16", None)
         inside = _Inside(self.scorer, self.device, torch.float32 if self.own_halves else self.precision)
         if make_optimizer:
             self.optimizer = make_optimizer(self.model)
@@ -136,7 +145,7 @@ class ZeroSteps(Engine):
             for name in ("pre_bwd_fn", "post_bwd_fn"):
                 vars(module).pop(name, None)
 
-# %% ../../nbs/distributed/07_zero.ipynb #c08
+# %% ../../nbs/distributed/07_zero.ipynb #c10
 class ZeroEngine(ZeroSteps):
     """ZeRO, at stage 1, 2 or 3."""
 

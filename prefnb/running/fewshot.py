@@ -46,7 +46,7 @@ def with_defaults(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 def untuned(args: ChoiceConfig) -> ChoiceConfig:
     """`args` for the model as it comes. A quantised one needs an adapter, and a new LoRA changes nothing."""
-    lora = {field.name: field.default for field in fields(args) if field.name.startswith("lora_")}
+    lora: dict[str, Any] = {field.name: field.default for field in fields(args) if field.name.startswith("lora_")}
     quantised = args.load_in_4bit or args.load_in_8bit
     return replace(args, adapter=None, adapter_file=None, train_regex=None, use_peft=quantised, **lora)
 

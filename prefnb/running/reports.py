@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def _display(view: View, kind: str, values: Mapping[str, Any]) -> None:
     from IPython.display import display
 
-    display(view, metadata={"prefnb": {kind: values}})  # type: ignore[no-untyped-call]
+    display(view, metadata={"prefnb": {kind: values}})
 
 
 def noted(execution: "Execution", kind: str) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _opening(execution: "Execution", asked: Mapping[str, Any]) -> nbformat.Noteb
     about["versions"] = _versions()
     page = " ".join(card(f"A run of {asked['recipe']}", facts(about)).split())  # a blank line would end the HTML
     cell = {"cell_type": "markdown", "id": OPENING, "metadata": {"tags": [OPENING]}, "source": page}
-    return nbformat.NotebookNode(cell)  # type: ignore[no-untyped-call]
+    return nbformat.NotebookNode(cell)
 
 
 def notebook_text(execution: "Execution", asked: Mapping[str, Any]) -> str:
@@ -134,6 +134,6 @@ def html_of(notebook: str, title: str) -> str:
         exclude_input_prompt=True,
         exclude_output_prompt=True,
     )
-    node = nbformat.reads(notebook, 4)  # type: ignore[no-untyped-call]
+    node = nbformat.reads(notebook, 4)
     html, _ = exporter.from_notebook_node(node, resources={"metadata": {"name": title}})
     return re.sub(r"(?s)<script\b[^>]*>.*?</script>", lambda tag: "" if "https://cdn" in tag[0] else tag[0], html)

@@ -47,7 +47,7 @@ def measure(side, task, rows, folder, options):
         _ = importlib.import_module("prefnb").DPOTrainer, importlib.import_module("prefnb").SFTTrainer
     run = sides.run_trl if side == "trl" else sides.run_prefnb
     job = sides.Job(
-        task["job"], task["model"], rows, folder, task["batch"], task["bf16"], task["rate"], options=options
+        task["job"], task["model"], rows, folder, task["batch"], task["bf16"], task["rate"], options=options, lora=task["lora"]
     )
     with contextlib.redirect_stdout(sys.stderr):
         start = time.perf_counter()
@@ -56,7 +56,7 @@ def measure(side, task, rows, folder, options):
     device = devices.pick_device()
     found = {"seconds": seconds, "gib": devices.peak_memory(device) / 2**30, "losses": outcome.losses}
     found["device"] = f"{device.type}, {torch.get_num_threads()} threads"
-    if outcome.trainer:
+    if outcome.trainer and not job.lora:
         passes = {"dpo": 4, "ranked": 4, "sft": 6}[task["job"]] - (side == "cached" and task["job"] != "sft")
         step = len(rows) if task["job"] == "sft" else task["batch"]
         found |= {"flop": passes * forward_flop(outcome.trainer, step), "peak": matrix_peak(device, task["bf16"])}
@@ -134,6 +134,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rate", type=float, default=1e-6, help="learning rate")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--lora", action="store_true", help="rank 16 on every linear layer, on both sides")
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="in this order; none: only report")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="other settings for TRL's config")
@@ -147,7 +148,7 @@ def main():
     with args.file.open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in itertools.islice(filter(str.strip, lines), args.rows)]
     task = {"file": args.file.name, "rows": len(rows)}
-    task |= {name: getattr(args, name) for name in ("job", "batch", "model", "rate", "bf16")}
+    task |= {name: getattr(args, name) for name in ("job", "batch", "model", "rate", "bf16", "lora")}
     kept = args.results.read_text().splitlines() if args.results and args.results.exists() else []
     runs = [run for run in map(json.loads, kept) if run["task"] == task]
     with tempfile.TemporaryDirectory() as folder:

@@ -27,6 +27,13 @@ class Job:
     learning_rate: float = 1e-6
     tokenizer: object = None
     options: dict = field(default_factory=dict)  # further settings for the side's own config
+    lora: bool = False
+
+    def lora_config(self):
+        """Rank 16 on every linear layer, if the job trains LoRA."""
+        from peft import LoraConfig
+
+        return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if self.lora else None
 
     def shared_settings(self):
         return {
@@ -64,7 +71,7 @@ def run_prefnb(job):
         "cache_dir": f"{job.folder}/cache",
     }
     args = getattr(prefnb, f"{name}Config")(**{**job.shared_settings(), **settings, **own, **job.options})
-    trainer = getattr(prefnb, f"{name}Trainer")(job.model, args, job.rows, processing_class=job.tokenizer)
+    trainer = getattr(prefnb, f"{name}Trainer")(job.model, args, job.rows, processing_class=job.tokenizer, peft_config=job.lora_config())
     trainer.train()
     return Outcome(trainer.history["loss"].tolist(), trainer)
 
@@ -87,11 +94,14 @@ def run_trl(job):
         **job.options,
     }
     settings.setdefault("gradient_accumulation_steps", max(1, step // settings["per_device_train_batch_size"]))
+    if not isinstance(job.model, str):
+        del settings["model_init_kwargs"]
+    given = {"train_dataset": Dataset.from_list(job.rows), "processing_class": job.tokenizer, "peft_config": job.lora_config()}
+    torch.manual_seed(42)  # as prefnb seeds an adapter
     if job.kind == "sft":
-        trainer = trl.SFTTrainer(job.model, trl.SFTConfig(**settings), train_dataset=Dataset.from_list(job.rows))
+        trainer = trl.SFTTrainer(job.model, trl.SFTConfig(**settings), **given)
     else:
-        args = trl.DPOConfig(beta=BETA, **settings)
-        trainer = trl.DPOTrainer(job.model, args=args, train_dataset=Dataset.from_list(job.rows))
+        trainer = trl.DPOTrainer(job.model, args=trl.DPOConfig(beta=BETA, **settings), **given)
     trainer.train()
     return Outcome([row["loss"] for row in trainer.state.log_history if "loss" in row])
 

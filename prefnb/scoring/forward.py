@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from prefnb.scoring.accelerators import upload
 from prefnb.scoring.attention import TreeMask, TreeMasks, tree_attention
 from prefnb.scoring.head import Head
-from prefnb.scoring.patches import Patches, learned_roots
+from prefnb.scoring.patches import Patches, learned_roots, patched
 from prefnb.scoring.tree import Path, Tree
 
 
@@ -40,17 +40,20 @@ def device_of(model: Any) -> torch.device:
     return device
 
 # %% ../../nbs/scoring/07_forward.ipynb #c04
-def _call_with_positions(model: Any, depth: Tensor, **inputs: Any) -> Any:
+def _call_with_positions(model: Any, tokens: Tensor, depth: Tensor, **options: Any) -> Any:
     """`depth` includes the learned roots."""
+    given = {"position_ids": depth, "attention_mask": torch.ones_like(depth)}
     if not learned_roots(model):
-        return model(position_ids=depth, **inputs)
+        return model(input_ids=tokens, **given, **options)
 
     def position(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = kwargs["input_ids"] if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        return args, {**kwargs, "position_ids": depth[:, -given.shape[1] :]}
+        inputs = kwargs["input_ids"] if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+        return args, {**kwargs, **given, "position_ids": depth[:, -inputs.shape[1] :]}
 
-    with model.get_base_model().register_forward_pre_hook(position, with_kwargs=True):
-        return model(**inputs)
+    numbers = {name: upload(ids, depth.device) for name, ids in model.prompt_tokens.items()}  # peft's copy would wait
+    hook = model.get_base_model().register_forward_pre_hook(position, with_kwargs=True)
+    with hook, patched([(model, "prompt_tokens", numbers)]):
+        return model(input_ids=tokens, **options)
 
 # %% ../../nbs/scoring/07_forward.ipynb #c06
 @dataclass(frozen=True, eq=False)
@@ -78,10 +81,9 @@ class TreeInputs:
 
 def forward_tree(head: Head, patches: Patches, tree: TreeInputs, **options: Any) -> HiddenStates:
     """Call the head's model on a prefix tree."""
-    tokens = tree.tokens[None]
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False, **options}
+    tokens, depth = tree.tokens[None], tree.depth[None]
     with patches.applied(lambda module: tree_attention(tree.masks, patches.configs)):
-        hidden, output = head.catch(lambda: _call_with_positions(head.model, tree.depth[None], **inputs))
+        hidden, output = head.catch(lambda: _call_with_positions(head.model, tokens, depth, use_cache=False, **options))
     states = hidden.flatten(0, 1).index_select(0, tree.asked + (hidden.shape[1] - len(tree.tokens)))
     return HiddenStates(states, tree.targets, tree.order, getattr(output, "aux_loss", None))
 

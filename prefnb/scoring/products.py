@@ -9,10 +9,10 @@ __all__ = []
 import os
 import platform
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ if prefers_onednn():
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
 
 # %% ../../nbs/scoring/03_products.ipynb #c06
-def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _is_large_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
         all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
@@ -48,8 +48,11 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (bias is None or bias.ndim == 1)
         and x.numel() * len(weight) >= _WORTHWHILE
         and not torch.is_autocast_enabled("cpu")
-        and prefers_onednn()
     )
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return prefers_onednn() and _is_large_fp32(x, weight, bias)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,10 +73,19 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return result
 
 # %% ../../nbs/scoring/03_products.ipynb #c10
+class _Recipe(NamedTuple):
+    """A tensor, as the product of `factors`; with `gated`, SiLU is applied to the first of them."""
+
+    result: Tensor
+    factors: tuple[Tensor, ...]
+    gated: bool = False
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, factors: tuple[Tensor, ...]) -> Tensor:
-        ctx.save_for_backward(weight, *(factors if ctx.needs_input_grad[1] else ()))  # a frozen layer keeps no input
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: list[_Recipe]) -> Tensor:
+        ctx.save_for_backward(weight, *(recipe[0].factors if ctx.needs_input_grad[1] else ()))  # frozen: keeps no input
+        ctx.gated = recipe[0].gated
         return product(x, weight, bias)
 
     @staticmethod
@@ -81,34 +93,59 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *factors = ctx.saved_tensors
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.shape[-1])
-        return (
-            product(grad, weight.T) if for_x else None,
-            weight_gradient(rows, reduce(torch.mul, factors).reshape(len(rows), -1), weight) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-            None,
-        )
+        rows, to_weight = grad.reshape(-1, grad.shape[-1]), None
+        if for_weight:
+            x = nn.functional.silu(factors[0]).mul_(factors[1]) if ctx.gated else reduce(torch.mul, factors)
+            to_weight = weight_gradient(rows, x.reshape(len(rows), -1), weight)
+        return product(grad, weight.T) if for_x else None, to_weight, rows.sum(0) if for_bias else None, None
+
+
+class _Gate(torch.autograd.Function):
+    """`silu(gate) * up`, given the `activated` gate. It keeps only `gate` and `up`."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activated: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return activated * up
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), nn.functional.silu(gate).mul_(grad), None
 
 # %% ../../nbs/scoring/03_products.ipynb #c12
-class _OneDNN(TorchFunctionMode):
-    last: tuple[Tensor, ...] = ()  # a product, and its two factors
+class _CpuKernels(TorchFunctionMode):
+    activated: tuple[Tensor, ...] = ()  # the last SiLU's result and its input
+    last: _Recipe | None = None  # of the last product
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs or torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        if func is nn.functional.linear:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func is nn.functional.linear and not kwargs:
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        elif func is torch.addmm and len(args) == 3:
+        elif func is torch.addmm and len(args) == 3 and not kwargs:
             x, weight, bias = args[1], args[2].T, args[0]
+        elif func is Tensor.mul and not kwargs and torch.is_grad_enabled() and all(map(_kept_by_autograd, args)):
+            self.last = self._multiplied(*args)
+            return self.last.result
         else:
-            result = func(*args)
-            if func is Tensor.mul and result.requires_grad and all(map(_kept_by_autograd, args)):
-                self.last = (result, *args)
+            result = func(*args, **kwargs)
+            if func is nn.functional.silu and result is not args[0]:
+                self.activated = result, args[0]
             return result
-        if not _suits_onednn(x, weight, bias):
+        if not _is_large_fp32(x, weight, bias):
             return func(*args)
-        is_product = self.last and x is self.last[0] and not x._version  # and not changed in place since
-        return _Linear.apply(x, weight, bias, self.last[1:] if is_product else (x,))  # type: ignore[no-untyped-call]
+        is_product = self.last and x is self.last.result and not x._version  # and not changed in place since
+        return _Linear.apply(x, weight, bias, [self.last if is_product else _Recipe(x, (x,))])  # type: ignore[no-untyped-call]
+
+    def _multiplied(self, left: Tensor, right: Tensor) -> _Recipe:
+        is_gate = self.activated and left is self.activated[0] and not left._version and not left._backward_hooks
+        if not is_gate or left.shape != right.shape or left.dtype != right.dtype:
+            return _Recipe(left * right, (left, right))
+        gate = self.activated[1]
+        return _Recipe(_Gate.apply(gate, right, left.detach()), (gate, right), True)  # type: ignore[no-untyped-call]
 
 
 def _kept_by_autograd(factor: Any) -> bool:
@@ -118,10 +155,10 @@ def _kept_by_autograd(factor: Any) -> bool:
 
 def has_large_products(model: nn.Module) -> bool:
     """Whether `model` is on a CPU, and its layers are large enough to gain from `cpu_kernels`."""
-    sizes = sorted(weight.numel() for weight in model.parameters() if weight.is_cpu)
+    sizes = sorted(weight.numel() for weight in model.parameters() if weight.is_cpu and weight.dtype == torch.float32)
     return len(sizes) > 2 and sizes[-3] >= 2**16  # the two largest may be the embedding and the head
 
 
 def cpu_kernels() -> AbstractContextManager[object]:
-    """A context in which linear layers use the faster library, backward pass included."""
-    return _OneDNN() if prefers_onednn() else nullcontext()
+    """A context in which linear layers use the faster library and keep less, backward pass included."""
+    return _CpuKernels()

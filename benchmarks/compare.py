@@ -47,7 +47,15 @@ def measure(side, task, rows, folder, options):
         _ = importlib.import_module("prefnb").DPOTrainer, importlib.import_module("prefnb").SFTTrainer
     run = sides.run_trl if side == "trl" else sides.run_prefnb
     job = sides.Job(
-        task["job"], task["model"], rows, folder, task["batch"], task["bf16"], task["rate"], options=options, lora=task["lora"]
+        task["job"],
+        task["model"],
+        rows,
+        folder,
+        task["batch"],
+        task["bf16"],
+        task["rate"],
+        options=options,
+        lora=task["lora"],
     )
     with contextlib.redirect_stdout(sys.stderr):
         start = time.perf_counter()

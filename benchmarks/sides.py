@@ -33,7 +33,9 @@ class Job:
         """Rank 16 on every linear layer, if the job trains LoRA."""
         from peft import LoraConfig
 
-        return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if self.lora else None
+        return (
+            LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if self.lora else None
+        )
 
     def shared_settings(self):
         return {
@@ -71,7 +73,9 @@ def run_prefnb(job):
         "cache_dir": f"{job.folder}/cache",
     }
     args = getattr(prefnb, f"{name}Config")(**{**job.shared_settings(), **settings, **own, **job.options})
-    trainer = getattr(prefnb, f"{name}Trainer")(job.model, args, job.rows, processing_class=job.tokenizer, peft_config=job.lora_config())
+    trainer = getattr(prefnb, f"{name}Trainer")(
+        job.model, args, job.rows, processing_class=job.tokenizer, peft_config=job.lora_config()
+    )
     trainer.train()
     return Outcome(trainer.history["loss"].tolist(), trainer)
 
@@ -96,7 +100,11 @@ def run_trl(job):
     settings.setdefault("gradient_accumulation_steps", max(1, step // settings["per_device_train_batch_size"]))
     if not isinstance(job.model, str):
         del settings["model_init_kwargs"]
-    given = {"train_dataset": Dataset.from_list(job.rows), "processing_class": job.tokenizer, "peft_config": job.lora_config()}
+    given = {
+        "train_dataset": Dataset.from_list(job.rows),
+        "processing_class": job.tokenizer,
+        "peft_config": job.lora_config(),
+    }
     torch.manual_seed(42)  # as prefnb seeds an adapter
     if job.kind == "sft":
         trainer = trl.SFTTrainer(job.model, trl.SFTConfig(**settings), **given)

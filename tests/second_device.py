@@ -21,7 +21,16 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 NAME = "npu"
 INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
-READ_BACK = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", "_unique2", "unique_dim"}
+READ_BACK = {
+    "_local_scalar_dense",
+    "equal",
+    "allclose",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_dim",
+}
 
 state = types.SimpleNamespace(free=2**36, waits=[], products=Counter(), masks=set(), fetched=0)
 
@@ -150,7 +159,9 @@ class _Functions(TorchFunctionMode):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             args = args[0], tuple(torch.as_tensor(i) if isinstance(i, list | np.ndarray) else i for i in indices)
         elif function in (torch.where, torch.Tensor.where) and len(args) == 3 and isinstance(args[0], DeviceTensor):
-            values = [each for each in args[function is torch.where :] if torch.is_tensor(each) and each.dtype != torch.bool]
+            values = [
+                each for each in args[function is torch.where :] if torch.is_tensor(each) and each.dtype != torch.bool
+            ]
             dtype = values[0].dtype if values else torch.float32
             args = [each if torch.is_tensor(each) else args[0].new_full((), each, dtype=dtype) for each in args]
         elif function is torch.nn.functional.scaled_dot_product_attention and isinstance(args[0], DeviceTensor):

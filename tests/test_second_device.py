@@ -115,7 +115,9 @@ def order_of_work(folder):
             built.append(f"step {run.step + 1}")
             super().on_step_begin(run)
 
-    trainer = make("SFT", tiny_model(), folder, callbacks=[Note()], micro_batch_tokens=None, save_steps=None, max_steps=3)
+    trainer = make(
+        "SFT", tiny_model(), folder, callbacks=[Note()], micro_batch_tokens=None, save_steps=None, max_steps=3
+    )
     trainer.eval_data = None
     with mock.patch.object(TreeInputs, "of", classmethod(spy)):
         trainer.train()
@@ -157,7 +159,9 @@ def products_in_bf16(folder, kind):
         def on_step_begin(self, run):
             state.products.clear()
 
-    trainer = make("SFT", tiny_model(kind), folder, callbacks=[Reset()], bf16=True, max_steps=1, micro_batch_tokens=None)
+    trainer = make(
+        "SFT", tiny_model(kind), folder, callbacks=[Reset()], bf16=True, max_steps=1, micro_batch_tokens=None
+    )
     trainer.train()
     return set(state.products), trainer.history["loss"][0]
 
@@ -174,7 +178,13 @@ def misuse():
     here = torch.ones(3, device="npu")
     with pytest.raises(RuntimeError, match="same device"):
         _ = here + torch.ones(3)
-    _ = float(here.sum()), here[here > 0], here.cpu(), torch.ones(3).to("npu"), torch.ones(3).to("npu", non_blocking=True)
+    _ = (
+        float(here.sum()),
+        here[here > 0],
+        here.cpu(),
+        torch.ones(3).to("npu"),
+        torch.ones(3).to("npu", non_blocking=True),
+    )
     return len(state.waits)
 
 

@@ -525,6 +525,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'prefnb/data/inspecting.py'),
                                         'prefnb.data.inspecting._saved': ('data/inspecting.html#_saved', 'prefnb/data/inspecting.py'),
                                         'prefnb.data.inspecting._some': ('data/inspecting.html#_some', 'prefnb/data/inspecting.py'),
+                                        'prefnb.data.inspecting._turns_of': ('data/inspecting.html#_turns_of', 'prefnb/data/inspecting.py'),
                                         'prefnb.data.inspecting.inspect': ('data/inspecting.html#inspect', 'prefnb/data/inspecting.py')},
             'prefnb.data.jobs': { 'prefnb.data.jobs._best': ('data/jobs.html#_best', 'prefnb/data/jobs.py'),
                                   'prefnb.data.jobs._imitating': ('data/jobs.html#_imitating', 'prefnb/data/jobs.py'),

@@ -139,6 +139,8 @@ TORN = [PAIRS[0], PAIRS[1] | {"rejected": None}]
         ("a.csv", table(PAIRS) + "One, two,three,four\n", "line 6: the row has 4 cells"),
         ("a.csv", table(PAIRS) + 'Open,"quote,x\nlost,row,here\n', "line 6: a quoted cell is not closed"),
         ("a.csv", table(PAIRS) + "Total,,\n", "line 6: field 'chosen' is empty"),
+        ("a.csv", "Question,Answer\nSky?,Blue\n,Grey\n", "line 3: field 'Question' is empty"),
+        ("a.csv", "Frage,response_a,response_b,winner\nSky?,Blue,Grey,A\n", "field 'question' is missing"),
         ("a.csv", "text,text\na,b\n", "the column 'text' twice"),
         ("a.csv", "Text,TEXT\na,b\n", "have the same name"),
         ("a.csv", "Frage;Antwort\na;b\n", r"\['Frage', 'Antwort'\].*Say which column is which"),

@@ -26,7 +26,7 @@ from prefnb.data.report import Report
 from prefnb.data.sampling import Sampler
 from prefnb.data.sources import reusable
 from prefnb.data.store import TokenStore, overheard, prepare
-from prefnb.data.turns import marked, strand_of
+from prefnb.data.turns import Strand, marked, strand_of
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.settings import setting
 
@@ -66,6 +66,8 @@ class Inspection:
     example: Tokenized
     stretches: list[list[tuple[str, bool]]]  # for each of its answers, the whole text as (text, is it scored)
 
+    turns: list[str]  # of a chat: a line on each turn that is trained on
+
     def __repr__(self) -> str:
         report, lengths = self.report, self.lengths
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.kinds.items())
@@ -83,7 +85,7 @@ class Inspection:
         lines += [f"Packed: {self.packing}"] if self.packing else []
         if self.unit == "bytes":
             lines.append("Name a model to see its tokens, its chat template, and what max_length would cut.")
-        lines += ["", f"{self.example.origin}, with what is scored between ⟦ and ⟧:"]
+        lines += ["", f"{self.example.origin}, with what is scored between ⟦ and ⟧:", *self.turns[:40]]
         return "\n".join([*(_printable(line, 2000) for line in lines), *self._shown()])
 
     def _repr_html_(self) -> str:
@@ -153,6 +155,15 @@ def _config_of(model: Any) -> Any:
         return None
 
 
+def _turns_of(tokenizer: Any, strands: Sequence[Strand]) -> Iterator[str]:
+    for number, strand in enumerate(strands, 1):
+        edges = np.flatnonzero(np.diff(strand.scored, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            ending = tokenizer.decode(strand.ids[max(start, stop - 4) : stop].tolist())
+            size = f"{stop - start:,} tokens after {start:,}"
+            yield f"A turn of sequence {number}: {size}, ending in {ending!r}"
+
+
 def _saved(
     store: TokenStore, units: Sequence[Sequence[int]] | None, config: DataConfig, encoder_decoder: bool
 ) -> float:
@@ -216,4 +227,5 @@ def inspect(
         packing=packs.statistics if packs else None,
         example=example,
         stretches=[marked(tokenizer, strand.ids, strand.scored) for strand in strands],
+        turns=list(_turns_of(tokenizer, strands)) if store.report.counts.get("chat") and not two_parts else [],
     )

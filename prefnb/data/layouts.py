@@ -114,6 +114,12 @@ LAYOUTS = [
     Layout("text", "imitate", readers.read_text, "text"),
     Layout("labelled answers", "label", readers.read_completion, f"{_ASKED} {_REPLY} {_LABEL}", _ALPACA),
     Layout("questions and answers", "imitate", readers.read_completion, f"{_ASKED} {_REPLY}", _ALPACA),
+    Layout(
+        "labelled answers", "label", readers.read_completion, f"instruction|prompt completion|answer {_LABEL}", _ALPACA
+    ),
+    Layout(
+        "questions and answers", "imitate", readers.read_completion, "instruction|prompt completion|answer", _ALPACA
+    ),
     Layout("Gemini", "imitate", readers.read_conversation, "messages|contents", _CHAT),
     Layout(
         "token ids",

@@ -46,6 +46,8 @@ def _given_prompt(record: Record) -> Content | None:
         return record.get("messages", as_messages)
     if "instruction" in record.columns:
         instruction, extra = record.get("instruction", _content(record)), record.maybe("input", as_text)
+        if record.row.cells and not (instruction or extra) and record.columns["instruction"] != "instruction":
+            raise record.error("instruction", "is empty. If it is part of a merged cell, fill in each row")
         if isinstance(instruction, str):
             return [turn("user", "\n".join(filter(None, (instruction, extra))))]
         return instruction + ([turn("user", extra)] if extra else [])
@@ -192,6 +194,8 @@ def _as_winner(value: Any, record: Record) -> int | None:
 
 def read_judged_pair(record: Record) -> Example:
     answers = [record.get(name, _content(record)) for name in ("response_a", "response_b")]
+    if "instruction" not in record.columns and isinstance(answers[0], str):
+        raise record.error("question", 'is missing. If a column holds it, say so: columns={"question": ...}')
     winner = record.get("winner", lambda value: _as_winner(value, record))
     answers, pairs = answers[::-1] if winner else answers, () if winner is None else ((0, 1),)
     return _example(record, "preference", "response_a", _given_prompt(record), answers, pairs=pairs)

@@ -22,8 +22,8 @@ import torch
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices
+from prefnb.scoring.accelerators import can_compile
 from prefnb.scoring.checking import plain_logps
-from prefnb.scoring.flex import can_compile
 from prefnb.scoring.scorer import Scorer
 from prefnb.scoring.tree import paths_of
 from prefnb.testing import tiny_model, tiny_tokenizer

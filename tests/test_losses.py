@@ -13,9 +13,9 @@ import torch
 from prefnb import ConfigError
 from prefnb.losses.mixing import LOSSES, PreferenceSettings, preference_objective
 from prefnb.losses.objective import Step
-from prefnb.scoring.scores import Scores
 from prefnb.losses.pairs import Pairs, PairSettings, made_up_step
 from prefnb.losses.unpaired import UnpairedSettings, kto, unpaired_objective
+from prefnb.scoring.scores import Scores
 
 DATA = Path(__file__).parent / "data"
 MINDSPEED = json.loads((DATA / "mindspeed_losses.json").read_text())  # MindSpeed-LLM's losses on fixed inputs

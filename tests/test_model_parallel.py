@@ -14,8 +14,8 @@ from prefnb import ConfigError, Interrupted
 from prefnb.data.examples import Tokenized
 from prefnb.distributed.choosing import engine_class
 from prefnb.distributed.config import DeviceConfig
-from prefnb.scoring.head import Head
 from prefnb.losses.supervised import supervised_objective
+from prefnb.scoring.head import Head
 from prefnb.scoring.scorer import Scorer
 from prefnb.testing import tiny_model
 

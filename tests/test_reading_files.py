@@ -20,8 +20,8 @@ import pytest
 from xopen import xopen
 
 from prefnb.data import files, loading
-from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, source_fingerprint, splits_of
-from prefnb.data.sources import reusable
+from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, source_fingerprint
+from prefnb.data.sources import reusable, splits_of
 from prefnb.errors import ConfigError, DataError
 
 PAIRS = [

@@ -14,7 +14,8 @@ import pytest
 from prefnb.data import store as stores
 from prefnb.data.config import DataConfig, SupervisedDataConfig
 from prefnb.data.inspecting import PreferenceDataConfig, inspect
-from prefnb.data.store import TokenStore, prepare, report_overlap
+from prefnb.data.storage import TokenStore
+from prefnb.data.store import prepare, report_overlap
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_tokenizer
 

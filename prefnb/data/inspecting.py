@@ -25,7 +25,8 @@ from prefnb.data.packing import PackingStatistics, packs_of
 from prefnb.data.report import Report
 from prefnb.data.sampling import Sampler
 from prefnb.data.sources import reusable
-from prefnb.data.store import TokenStore, overheard, prepare
+from prefnb.data.storage import TokenStore
+from prefnb.data.store import overheard, prepare
 from prefnb.data.turns import Strand, marked, strand_of
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.settings import setting

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, Dataset
 from prefnb.data.batches import filler, keeps_packs_apart, packed, padded, padded_prompts
 from prefnb.data.config import SupervisedDataConfig, context_length
 from prefnb.data.encoding import tokenizer_from, with_chat_template
-from prefnb.data.loading import splits_of
 from prefnb.data.packing import PackingStatistics, Packs, packs_of
 from prefnb.data.sampling import Sampler
-from prefnb.data.sources import reusable
-from prefnb.data.store import TokenStore, prepare, report_overlap
+from prefnb.data.sources import reusable, splits_of
+from prefnb.data.storage import TokenStore
+from prefnb.data.store import prepare, report_overlap
 from prefnb.data.turns import strand_of
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.settings import setting

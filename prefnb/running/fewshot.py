@@ -13,9 +13,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from prefnb.data.loading import read_rows, splits_of
+from prefnb.data.loading import read_rows
 from prefnb.data.questions import held_out_rows
 from prefnb.data.shots import word_rows
+from prefnb.data.sources import splits_of
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.models.presets import PRESETS, Preset
 from prefnb.running.parameters import as_meant

@@ -9,7 +9,7 @@ __all__ = []
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from prefnb.data.sources import split_named
+from prefnb.data.files import split_named
 from prefnb.errors import ConfigError, did_you_mean
 
 # %% ../../nbs/training/23_evaluation.ipynb #c04

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import prefnb
 from prefnb.data import store as stores
 from prefnb.data.config import DataConfig, SupervisedDataConfig
 from prefnb.data.inspecting import PreferenceDataConfig, inspect
@@ -238,3 +239,40 @@ def test_inspect_shows_what_the_trainer_gets(tmp_path, tokenizer, builds):
     for wrong in [{"job": "dop"}, {"row": 2}, {"packed_sequence_size": 64}, {"max_lenght": 5}]:
         with pytest.raises(ConfigError):
             inspect(path, tokenizer, **wrong)
+
+
+WEIGHTED = "prompt,chosen,rejected,weight,code\nSky?, blue, green,0.5,007\nSky?, blue, red,2,8\nSnow?, white, red,,9\n"
+
+
+@pytest.mark.parametrize(("job", "workers"), [("dpo", None), ("kto", 2), ("sft", None)])
+def test_other_columns_reach_the_tokens(tmp_path, job, workers):
+    (tmp_path / "rows.csv").write_text(WEIGHTED)
+    config = DataConfig(max_length=4, dataset_num_proc=workers)
+    store = prepare(tmp_path / "rows.csv", tiny_tokenizer(), config, job=job)
+    expected = [{"weight": 0.5, "code": "007"}, {"weight": 2, "code": "8"}, {"weight": None, "code": "9"}]
+    assert [each.columns for each in store] == [expected[each.row] for each in store]
+    for name, cause in [("weight", "line 4: .* is empty"), ("wieght", "mean 'weight'"), ("prompt", "tokens")]:
+        with pytest.raises(DataError, match=cause):
+            store[-1].column(name)
+
+
+def test_grouped_pairs_keep_their_own_columns(tmp_path):
+    (tmp_path / "rows.csv").write_text(WEIGHTED)
+    grouped = prefnb.inspect(tmp_path / "rows.csv", tiny_tokenizer(), group_by_prompt=True).example
+    assert grouped.pair_column("weight") == [0.5, 2]
+    with pytest.raises(DataError, match="by pair"):
+        grouped.column("weight")
+
+
+def test_columns_have_a_fingerprint_of_their_own_and_survive_convert(tmp_path, caplog):
+    stores = []
+    for weight in (1, 2):
+        rows = [{"prompt": "Sky?", "chosen": " blue", "rejected": " red", "output": {"weight": [weight]}}]
+        prefnb.convert(rows, tmp_path / f"{weight}.jsonl", keep_columns=True)
+        examples = prefnb.load_examples(tmp_path / f"{weight}.jsonl")
+        caplog.clear()
+        stores.append(prepare(examples, tiny_tokenizer(), DataConfig(), job="dpo"))
+        assert prepare(rows, tiny_tokenizer(), DataConfig(), job="dpo", reads_columns=True)[0].column("output")
+        assert stores[-1][0].columns == {"output": {"weight": [weight]}} and "not used" not in caplog.text
+    assert stores[0].fingerprint == stores[1].fingerprint
+    assert stores[0].columns_fingerprint != stores[1].columns_fingerprint

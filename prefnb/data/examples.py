@@ -6,11 +6,14 @@
 __all__ = ['Example']
 
 # %% ../../nbs/data/00_examples.ipynb #c02
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from prefnb.errors import DataError, did_you_mean
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}, and "tool_calls" where there are any
 Content = str | list[Message]
@@ -31,6 +34,8 @@ class Example:
     label: int | bool | None = None
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] | None = None  # for the chat template, such as `documents`
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other columns
+    pair_columns: tuple[Mapping[str, Any], ...] = field(default=(), compare=False)  # if each pair was a row
     origin: str = field(default="", compare=False)  # "pairs.jsonl, line 7"
 
     def _repr_html_(self) -> str:
@@ -68,6 +73,9 @@ class Tokenized:
     label: int | bool | None = None
     row: int = 0  # index of the Example in its data set
     origin: str = ""
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
+    pair_columns: tuple[Mapping[str, Any], ...] = ()  # if each pair was a row
+    consumed: tuple[str, ...] = ()  # names of the columns that became the tokens
 
     @classmethod
     def of(cls, prompt: Any, *answers: Any, **verdict: Any) -> "Tokenized":
@@ -83,6 +91,25 @@ class Tokenized:
     def size(self) -> int:
         """Tokens to compute when the prompt is read once."""
         return len(self.prompt) + sum(map(len, self.answers))
+
+    def column(self, name: str) -> Any:
+        """The row's value in a column of the data. Raises `DataError` if it has none."""
+        if name not in self.columns and any(name in columns for columns in self.pair_columns):
+            raise DataError(f"{self.origin}: group_by_prompt joined rows that differ in {name!r}. Read it by pair.")
+        return self._value(self.columns, name)
+
+    def pair_column(self, name: str) -> list[Any]:
+        """The value in a column of the data for each of `pairs`."""
+        return [self._value(columns, name) for columns in self.pair_columns or [self.columns] * len(self.pairs)]
+
+    def _value(self, columns: Mapping[str, Any], name: str) -> Any:
+        if columns.get(name) is not None:
+            return columns[name]
+        if name in columns:
+            raise DataError(f"{self.origin}: field {name!r} is empty.")
+        if name in self.consumed:
+            raise DataError(f"The column {name!r} became tokens. To read its text too, copy it under another name.")
+        raise DataError(f"{self.origin}: the row has no column {name!r}.{did_you_mean(name, columns)}")
 
     def _repr_html_(self) -> str:
         from prefnb.views.tokens import show_tokens

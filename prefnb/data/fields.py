@@ -10,8 +10,10 @@ import ast
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
 from typing import Any, TypeVar
 
 from prefnb.data.files import MAX_DEPTH, MAX_ROW_BYTES, ClassValue, Row, is_damaged, is_too_deep, plain_name
@@ -205,6 +207,38 @@ def value_of(row: Row, column: Column) -> Any:
     return values
 
 # %% ../../nbs/data/06_fields.ipynb #c18
+_SCALAR = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?(e[+-]?\d+)?|true|false")
+
+
+def as_json(value: Any) -> Any:
+    """`value` in JSON's types. A date becomes text, and what JSON cannot hold, such as an image, becomes None."""
+    if isinstance(value, str | int | float):
+        return None if value != value else value
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return float(value) if isinstance(value, Decimal) else None
+
+
+def numeric_columns(sample: Sequence[Row]) -> set[str]:
+    """The columns of a table whose filled cells all spell numbers or booleans."""
+    cells = [(key, str(cell).strip().lower()) for row in sample if row.cells for key, cell in row.fields.items()]
+    return {key for key, _ in cells} - {key for key, cell in cells if cell and not _SCALAR.fullmatch(cell)}
+
+
+def column_values(row: Row, keys: Sequence[str], numeric: Collection[str]) -> dict[str, Any]:
+    """The row's values in the columns `keys`, to travel with its example."""
+    values = {key: as_json(row.fields[key]) for key in keys}
+    for key in keys if row.cells else ():
+        cell = str(values[key]).strip().lower()
+        if key in numeric and (not cell or _SCALAR.fullmatch(cell)):
+            values[key] = json.loads(cell or "null")
+    return values
+
+# %% ../../nbs/data/06_fields.ipynb #c21
 @dataclass(slots=True)
 class Record:
     """A row whose fields are asked for by plain name."""

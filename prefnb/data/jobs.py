@@ -86,17 +86,27 @@ def _one_answer(example: Example, job: Job) -> Example:
 # %% ../../nbs/data/19_jobs.ipynb #c08
 def group_by_prompt(rows: Iterable[tuple[int, Example]]) -> Iterator[tuple[int, Example]]:
     """Numbered pair rows with the same prompt and tools as one, in the place of the first."""
-    groups: dict[str | int, tuple[int, Example, dict[str, int], list[Any], list[tuple[int, int]]]] = {}
+    groups: dict[str | int, tuple[int, list[Example]]] = {}
     for row, example in rows:
         stays = example.kind != "preference" or example.scores is not None
         key = row if stays else content_key([example.prompt, example.tools, example.variables])
-        _, _, places, answers, pairs = groups.setdefault(key, (row, example, {}, [], []))
-        if not stays:
-            moved = [places.setdefault(content_key(answer), len(places)) for answer in example.answers]
-            answers += [example.answers[moved.index(at)] for at in range(len(answers), len(places))]
-            pairs += [(moved[winner], moved[loser]) for winner, loser in example.pairs]
-    for row, example, _, answers, pairs in groups.values():
-        yield row, replace(example, answers=tuple(answers), pairs=tuple(pairs)) if answers else example
+        groups.setdefault(key, (row, []))[1].append(example)
+    for row, group in groups.values():
+        yield row, group[0] if group[0].kind != "preference" or group[0].scores is not None else _joined(group)
+
+
+def _joined(group: list[Example]) -> Example:
+    answers = {content_key(answer): answer for example in group for answer in example.answers}
+    places = {key: place for place, key in enumerate(answers)}
+    pairs, pair_columns = [], []
+    for example in group:
+        moved = [places[content_key(answer)] for answer in example.answers]
+        pairs += [(moved[winner], moved[loser]) for winner, loser in example.pairs]
+        pair_columns += [example.columns] * len(example.pairs)
+    first = group[0]
+    shared = {name: value for name, value in first.columns.items() if all(e.columns.get(name) == value for e in group)}
+    own = tuple(pair_columns) if any(columns != shared for columns in pair_columns) else ()
+    return replace(first, answers=tuple(answers.values()), pairs=tuple(pairs), columns=shared, pair_columns=own)
 
 
 def content_key(content: Any) -> str:

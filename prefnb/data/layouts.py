@@ -10,14 +10,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
 from prefnb.data import row_readers as readers
 from prefnb.data.examples import Example, TokenIds
-from prefnb.data.fields import Column, Columns, Record, Rivals, names_of
+from prefnb.data.fields import Column, Columns, Record, Rivals, column_values, names_of, numeric_columns
 from prefnb.data.files import Row, plain_name
 from prefnb.data.implicit_prompts import is_transcript
 from prefnb.data.questions import IMPLICIT
@@ -138,7 +138,8 @@ KNOWN_NAMES = frozenset(
 )  # without "q" and "a", which are as likely to be cells
 
 # %% ../../nbs/data/10_layouts.ipynb #c08
-_ROW_NUMBERS = ("id", "idx", "index", "prompt_id", "column_1")
+_ROW_NUMBERS = ("id", "idx", "index", "prompt_id", "column_1", "extra_columns")
+_VERDICTS = ("label", "winner", "scores", "ranks", "model_a", "model_b")  # read by the layout, and kept as columns too
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ class Match:
     layout: Layout
     columns: dict[str, Column]
     unused: tuple[str, ...]
+    kept: tuple[str, ...]  # the columns that travel with the example
 
 
 def _keys_in(columns: Sequence[Column]) -> set[str]:
@@ -180,7 +182,8 @@ def match(keys: Sequence[str], columns: Columns, layouts: Sequence[Layout], is_t
         if layout.verdict is None and left and not is_test:
             continue
         if bound.keys() >= set(layout.needed) and mapped <= set(bound.values()):
-            return Match(layout, bound, unused)
+            verdicts = _keys_in([column for name, column in bound.items() if name in _VERDICTS])
+            return Match(layout, bound, unused, (*unused, *sorted(verdicts)))
     return None
 
 # %% ../../nbs/data/10_layouts.ipynb #c11
@@ -327,6 +330,8 @@ class Interpreter:
         self._matches: dict[tuple[tuple[str, ...], tuple[str, ...]], Match] = {}
         self.unused = dict.fromkeys(self._usual.unused, False)  # and whether any row has something there
         self.layout = layout.name
+        self.consumed = tuple(key for key in self._keys if key not in self._usual.kept)
+        self._numeric = numeric_columns(sample)
         chosen = Record(next(row for row in sample if tuple(row.fields) == self._keys), self._usual.columns)
         if layout.needed == ["chosen", "rejected"] and is_transcript(chosen.value("chosen")):
             self.layout = "hh-rlhf transcripts"
@@ -342,7 +347,13 @@ class Interpreter:
             if not self.unused.setdefault(key, False) and fields[key] not in (None, "", [], {}):
                 self._check_media(row, key, found)
                 self.unused[key] = True
-        return found.layout.read(Record(row, found.columns, self._is_test, self._is_chat))
+        example = found.layout.read(Record(row, found.columns, self._is_test, self._is_chat))
+        if not found.kept:
+            return example
+        columns = column_values(row, found.kept, self._numeric)
+        if isinstance(columns.get("extra_columns"), dict):  # as `convert` writes them
+            columns |= columns.pop("extra_columns")
+        return replace(example, columns=columns)
 
     def _check_media(self, row: Row, key: str, found: Match) -> None:
         hidden = plain_name(key) in map(plain_name, self._columns)
@@ -379,7 +390,7 @@ def _canonical_ids(prompt: TokenIds, answers: list[TokenIds]) -> dict[str, Any]:
     return {"prompt_ids": prompt.ids} | {name: answer.ids for name, answer in zip(names, answers, strict=True)}
 
 
-def canonical(example: Example) -> dict[str, Any]:
+def canonical(example: Example, keep_columns: bool = False) -> dict[str, Any]:
     """The row that reads back as `example`."""
     prompt, answers = example.prompt, example.answers
     row: dict[str, Any]
@@ -404,4 +415,6 @@ def canonical(example: Example) -> dict[str, Any]:
     variables = dict(example.variables or {})
     row |= {"label": example.label, "tools": example.tools, "documents": variables.pop("documents", None)}
     row |= {"chat_template_kwargs": variables or None}
+    if keep_columns and example.columns:
+        row["extra_columns"] = dict(example.columns)  # apart, or a column such as `output` could change the layout
     return {key: value for key, value in row.items() if value is not None}

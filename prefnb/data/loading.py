@@ -97,7 +97,9 @@ def _rows(
 ) -> Rows:
     check_encoding(encoding)
     if _holds_examples(data):
-        return (Row(canonical(each), each.origin or f"{name}, row {n}") for n, each in enumerate(data, 1))
+        return (
+            Row(canonical(each, keep_columns=True), each.origin or f"{name}, row {n}") for n, each in enumerate(data, 1)
+        )
     mapped = ([wanted] if isinstance(wanted, str) else wanted or [] for wanted in columns.values())
     return rows_of(
         data, name, {*KNOWN_NAMES, *MESSAGE_FIELDS, *map(plain_name, chain(*mapped)), *also_known}, encoding, split
@@ -108,7 +110,9 @@ def _holds_examples(data: Any) -> bool:
     return isinstance(data, Sequence) and len(data) > 0 and all(isinstance(each, Example) for each in data)
 
 # %% ../../nbs/data/11_loading.ipynb #c11
-_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|uid|uuid|index)|column_1|unnamed:_0|__index_level_0__|schemaversion")
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|idx|uid|uuid|index)|column_1|unnamed:_0|__index_level_0__|schemaversion|extra_columns"
+)
 
 
 class Reading(Iterator[Example]):
@@ -129,6 +133,7 @@ class Reading(Iterator[Example]):
         self._books = _Books(self.name, on_bad_row)
         self.row = Row({}, self.name)
         self.unused: tuple[str, ...] = ()
+        self.consumed: tuple[str, ...] = ()
         data = narrow(source, split)
         if _holds_examples(data) and not template:
             self.layout = getattr(data, "layout", "examples")
@@ -150,6 +155,7 @@ class Reading(Iterator[Example]):
         called_test = is_files(data) and split_named(data[0].name) == "test"
         interpret = Interpreter(sample, columns, template, is_test=split == "test", called_test=called_test)
         self.layout, self.unused = interpret.layout, tuple(interpret.unused)
+        self.consumed = interpret.consumed
         self._examples = self._read(chain(sample, rows), interpret)
 
     @property
@@ -307,10 +313,10 @@ def source_fingerprint(source: Source, split: str | None = None) -> str:
     return digest.hexdigest()
 
 # %% ../../nbs/data/11_loading.ipynb #c28
-def _write(examples: Iterator[Example], file: BinaryIO) -> int:
+def _write(examples: Iterator[dict[str, Any]], file: BinaryIO) -> int:
     encode, written = json.JSONEncoder(ensure_ascii=False, default=str).encode, 0
     for example in examples:
-        line = encode(canonical(example))
+        line = encode(example)
         if not line.isascii():  # legal in JSON, but `str.splitlines` would cut there
             line = line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
         file.write(line.encode(errors="backslashreplace") + b"\n")
@@ -336,9 +342,11 @@ def convert(
     split: str | None = None,
     prompt_template: str | None = None,
     encoding: str | None = None,
+    keep_columns: bool = False,
 ) -> int:
     """Write `source` to `out` as canonical JSONL, and count the rows. "-" is standard output; ".gz" compresses."""
-    examples = Reading(source, columns, on_bad_row, split, prompt_template, encoding)
+    reading = Reading(source, columns, on_bad_row, split, prompt_template, encoding)
+    examples = (canonical(example, keep_columns) for example in reading)
     if str(out) == "-":
         sys.stdout.flush()
         if buffer := getattr(sys.stdout, "buffer", None):

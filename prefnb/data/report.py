@@ -44,6 +44,7 @@ class Report:
     layout: str = ""
     files: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # columns that the layout does not read
+    consumed: list[str] = field(default_factory=list)  # columns that became tokens
     limit: int | None = None
     rows: int = 0  # read without fault
     skipped: int = 0  # not read, as broken

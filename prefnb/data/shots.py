@@ -16,6 +16,7 @@ import numpy as np
 
 from prefnb.data.config import DataConfig
 from prefnb.data.examples import Content, Example, Tokenized
+from prefnb.data.fields import column_values, numeric_columns
 from prefnb.data.loading import load_examples, read_rows
 from prefnb.data.store import prepare
 from prefnb.data.templates import Template
@@ -35,12 +36,13 @@ class Wording:
     example: Example
 
 
-def _wordings(index: int, row: Any, templates: Sequence[Template], labelled: bool) -> list[Wording]:
+def _wordings(index: int, row: Any, templates: Sequence[Template], labelled: bool, numeric: set[str]) -> list[Wording]:
     if isinstance(row, Example):
         found = [Wording(index, "", row)]
     else:
         applied = ((template.name, template.apply(row.fields, row.origin)) for template in templates)
-        found = [Wording(index, name, example) for name, example in applied if example]
+        columns = column_values(row, list(row.fields), numeric)
+        found = [Wording(index, name, replace(example, columns=columns)) for name, example in applied if example]
     if not found:
         raise DataError(f"{row.origin}: no template applies to this row.")
     if labelled and any(each.example.kind == "choice" and each.example.label is None for each in found):
@@ -65,13 +67,14 @@ def word_rows(
         "encoding": config.encoding,
     }
     rows: Sequence[Any] = list(read_rows(source, **reading)) if templates else load_examples(source, **reading)
+    numeric = numeric_columns(rows) if templates else set()
     kept: list[list[Wording]] = []
     skipped: list[str] = []
     for index in _order(len(rows), num_shot, config.seed):
         if len(kept) == num_shot:
             break
         try:
-            kept.append(_wordings(index, rows[index], templates, labelled))
+            kept.append(_wordings(index, rows[index], templates, labelled, numeric))
         except DataError as error:
             if config.on_bad_row == "error":
                 raise
@@ -118,6 +121,7 @@ class Shots(Sequence[Tokenized]):
         )
         for line in self.store.report.lines():
             notify(f"counting each wording as a row, {line}" if wordings[0].template else line)
+        self.columns_fingerprint = self.store.columns_fingerprint
         self.wordings, self.report = wordings, self.store.report
         by_row: dict[int, list[int]] = {}
         for place, tokens in enumerate(self.store):  # the store may have left out wordings that are too long

@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefnb.data.examples import Tokenized
+from prefnb.data.fields import as_json
 from prefnb.data.report import Report
 from prefnb.errors import DataError
 
@@ -34,6 +35,7 @@ _FILES = ("tokens.bin", "scored.bin", "segments.bin", "examples.bin", "notes.jso
 def write_store(folder: Path, examples: Iterable[Tokenized], report: Report, key: str = "") -> None:
     """Fill an empty folder. `report` is read after the last example, and the manifest is written last."""
     digest, tokens, segments, notes = hashlib.sha256(), 0, 0, 0
+    column_digest = hashlib.sha256()
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / name, "wb")) for name in _FILES}
         for example in examples:
@@ -46,10 +48,14 @@ def write_store(folder: Path, examples: Iterable[Tokenized], report: Report, key
                     digest.update(data)
             verdict = {"pairs": example.pairs, "scores": example.scores, "label": example.label}
             digest.update(json.dumps(verdict).encode())
-            line = json.dumps({**verdict, "row": example.row, "origin": example.origin}) + "\n"
+            columns = {"columns": as_json(dict(example.columns)), "pair_columns": as_json(example.pair_columns)}
+            columns = {name: value for name, value in columns.items() if value}
+            column_digest.update(json.dumps(columns, sort_keys=True).encode())
+            line = json.dumps({**verdict, **columns, "row": example.row, "origin": example.origin}) + "\n"
             notes += files["notes.jsonl"].write(line.encode())
             files["examples.bin"].write(struct.pack("<qq", segments, notes))
     manifest = {"format": FORMAT, "version": VERSION, "key": key, "fingerprint": digest.hexdigest()}
+    manifest["columns_fingerprint"] = column_digest.hexdigest()
     manifest |= {"files": {name: _measure(folder / name) for name in _FILES}, "report": asdict(report)}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     for name in (*_FILES, "manifest.json"):
@@ -121,6 +127,7 @@ class TokenStore(Sequence[Tokenized]):
         manifest = read_manifest(self.folder, verify=verify)
         self.key: str = manifest["key"]
         self.fingerprint: str = manifest["fingerprint"]
+        self.columns_fingerprint: str = manifest.get("columns_fingerprint", "")
         self.token_digest: str = manifest.get("tokens", self.fingerprint)
         self.on_day: Callable[[datetime], TokenStore] | None = None  # under a template that writes the date
         self.report: Report = manifest["report"]
@@ -155,6 +162,9 @@ class TokenStore(Sequence[Tokenized]):
             label=note["label"],
             row=note["row"],
             origin=self._as_now(note["origin"]),
+            columns=note.get("columns", {}),
+            pair_columns=tuple(note.get("pair_columns", ())),
+            consumed=tuple(self.report.consumed),
         )
 
     @cached_property

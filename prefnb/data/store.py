@@ -95,6 +95,7 @@ def _read(
         report.rows, report.kinds[example.kind] = row + 1, report.kinds.get(example.kind, 0) + 1
         yield row, _cuttable(example, reading.row, template, field) if template and field else example
     report.layout, report.skipped, report.unused = reading.layout, reading.skipped, list(reading.unused)
+    report.consumed = list(reading.consumed)
 
 
 def _cuttable(example: Example, row: Row, template: str, field: str) -> Example:
@@ -290,11 +291,13 @@ def prepare(
     room: int = 0,
     folder: str | None = None,
     quiet: bool = False,
+    reads_columns: bool = False,
     day: datetime | None = None,
 ) -> TokenStore:
     """The tokens of `source` for `job`, from the cache (or `folder`), or made now. Its findings are given as notices.
 
     `context` is the model's context length. `room` is how many tokens to leave free after each prompt, for generating.
+    `reads_columns`: the objective may read any column, so none is reported as unused.
     `day` is the date that a chat template writes, if that is not to be today's.
     """
     source = reusable(source)
@@ -322,6 +325,8 @@ def prepare(
         options: dict[str, Any] = {"encoder_decoder": encoder_decoder, "context": context, "split": split, "room": room}
         store.on_day = lambda then: prepare(source, tokenizer, config, job=job, quiet=True, day=then, **options)
     store.found_at(name_of(source), files)
+    if reads_columns:
+        store.report.remarks = [line for line in store.report.remarks if not line.startswith("Columns not used")]
     for line in [] if quiet else store.report.lines():
         notify(line if split in (None, "train") else f"{split} data: {line}")
     return store

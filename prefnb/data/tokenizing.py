@@ -269,13 +269,13 @@ class Tokenizing:
         try:
             example = self.dialect(example, self.noticed)
             draft = self.draft(example, self.noticed, self.limit if self.answer_side == "right" else None)
-            tokens = self._fit(example, replace(draft, pairs=example.pairs), room)
+            tokens = self._fit(example, replace(draft, pairs=example.pairs, pair_columns=example.pair_columns), room)
         except (DataError, ConfigError) as error:
             raise type(error)(f"{example.origin or f'row {row}'}: {error}") from None
         self.noticed.update(_oddities(self.draft.encoder, example, tokens, was_cut=bool(self.noticed["cut_answer"])))
         if self.everything and tokens.answers and not room:
             tokens = _score_everything(tokens)
-        verdict: dict[str, Any] = {"scores": example.scores, "label": example.label}
+        verdict: dict[str, Any] = {"scores": example.scores, "label": example.label, "columns": example.columns}
         return replace(tokens, **verdict, row=row, origin=example.origin)
 
     def prompt(
@@ -333,7 +333,8 @@ class Tokenizing:
         if alike and not pairs:
             raise DataError(f"its answers differ only beyond the limit of {self.limit} tokens. Raise max_length.")
         self.noticed["cut_pairs"] = int(bool(alike))
-        return replace(cut, pairs=pairs)
+        kept = (columns for pair, columns in zip(tokens.pairs, tokens.pair_columns, strict=False) if pair not in alike)
+        return replace(cut, pairs=pairs, pair_columns=tuple(kept))
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c19
 def show(tokenizer: Any, tokens: Tokenized, answer: int = 0) -> str:

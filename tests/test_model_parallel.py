@@ -199,7 +199,7 @@ def scores_and_update(kind, config, **layout):
     args = DeviceConfig(bf16=False, max_grad_norm=None, **layout)
     scorer = Scorer(sharp_model(kind, config))
     engine = engine_class(args)(scorer, args, lambda model: torch.optim.SGD(model.parameters()))
-    engine.scorer.log_sum_p2 = True
+    engine.scorer.needs = ["log_sum_p2"]
     [batches] = engine.scorer.plan(EVERY_WORD)
     values = engine.score(batches)
     objective = supervised_objective()

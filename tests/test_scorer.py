@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import prefnb
 from prefnb.data.examples import Tokenized
 from prefnb.scoring.scorer import Scorer
+from prefnb.scoring.scores import Scores
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 
@@ -58,7 +59,7 @@ def gradient(model, values):
 
 def assert_own_numbers(model, examples=EXAMPLES, level="tree", truth=None):
     scorer = Scorer(model)
-    scorer.log_sum_p2 = True
+    scorer.needs = ["log_sum_p2"]
     ours, expected = scorer(examples), (truth or plain)(model, examples)
     assert scorer.level == level
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=0)
@@ -260,6 +261,24 @@ def test_in_bf16_the_head_sums_in_fp32(name, weights):
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
     exact = scorer.head.finish(model.lm_head.weight.bfloat16().float() @ hidden[0].bfloat16().float()).log_softmax(0)[7]
     assert abs(last - exact) < 2e-6
+
+
+@pytest.mark.parametrize("head", ["tiled", "adapted", "masked words"])
+def test_the_entropy_has_its_gradient_and_is_computed_only_on_request(head):
+    model = tiny_model("gemma2", vocab_size=5000, final_logit_softcapping=1.5 if head == "tiled" else None)
+    model = shaken(peft.get_peft_model(model, ADAPTERS["lora on the head"]()) if head == "adapted" else model, 0.3)
+    if head == "masked words":  # a whole tile of the vocabulary
+        model.lm_head.bias = torch.nn.Parameter(torch.zeros(5000).index_fill(0, torch.arange(3000, 5000), -torch.inf))
+    scorer, examples = Scorer(model.eval()), [Tokenized.of([5, 6, 7], [8, 9, 1])]
+    with pytest.raises(prefnb.ConfigError, match="needs"):
+        _ = Scores.of(examples, scorer(examples)).entropy
+    scorer.needs = ["entropy"]
+    scores = Scores.of(examples, scorer(examples))
+    logits = model(input_ids=torch.tensor([[5, 6, 7, 8, 9]])).logits[0, 2:]
+    expected = torch.distributions.Categorical(logits=logits[:, :3000] if head == "masked words" else logits).entropy()
+    assert scores.ids.tolist() == [8, 9, 1]
+    torch.testing.assert_close(scores.entropy, expected)
+    torch.testing.assert_close(gradient(model, scores.entropy[:, None]), gradient(model, expected[:, None]))
 
 
 def test_the_router_loss_on_request():

@@ -24,7 +24,7 @@ from prefnb.losses.objective import Objective, Outcome, Step
 from prefnb.scoring.accelerators import download, upload
 from prefnb.scoring.batching import MicroBatch
 from prefnb.scoring.scorer import Scorer
-from prefnb.scoring.scores import Scores
+from prefnb.scoring.scores import DIFFERENTIABLE, Scores
 
 Plan = list[list[MicroBatch]]  # for each data rank, its micro-batches
 
@@ -139,9 +139,7 @@ def step_of(
     policy = Scores.of(examples, values)
     if not objective.uses_reference:
         return Step(examples, policy, None, whole)
-    return Step(
-        examples, policy, replace(policy, logps=policy.logps.detach() if reference is None else reference), whole
-    )
+    return Step(examples, policy, policy.with_logps(policy.logps.detach() if reference is None else reference), whole)
 
 
 class StepLoss:
@@ -171,7 +169,7 @@ class StepLoss:
         if part in self.coupled:
             if self.gradient is None:
                 self.gradient = self._differentiate(torch.zeros_like(self.scores).index_copy(0, slots, values.detach()))
-            loss = (logps * self.gradient[slots]).sum()
+            loss = (values[:, DIFFERENTIABLE] * self.gradient[slots]).sum()
         elif part.examples:
             loss = self.objective.function(self._part(part.examples, values, slots)).loss
         else:
@@ -208,7 +206,7 @@ class StepLoss:
                 "A loss must reach the model's weights through the log-probs that it is given, and only so."
             )
         self.known_outcome = outcome if on_cpu else None
-        return upload(gradient[:, 0] + 0 * outcome.loss.detach(), self.engine.device)
+        return upload(gradient[:, DIFFERENTIABLE] + 0 * outcome.loss.detach(), self.engine.device)
 
     def _on_cpu(self, scores: Tensor, *others: Tensor) -> tuple[Tensor, Tensor | None, *tuple[Tensor, ...]]:
         scores, reference, *rest = download([scores, scores[:0] if self.reference is None else self.reference, *others])

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/distributed/11_context.ipynb #c02
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -89,9 +89,9 @@ class PartStates(HiddenStates):
     rows: int
     axis: Axis
 
-    def values(self, head: Head, log_sum_p2: bool = False) -> Tensor:
-        own = head(self.states, self.targets, log_sum_p2)
-        part = own.new_zeros(self.rows, 3).index_copy(0, self.mine, own)
+    def values(self, head: Head, needs: Collection[str] = ()) -> Tensor:
+        own = head(self.states, self.targets, needs)
+        part = own.new_zeros(self.rows, own.shape[1]).index_copy(0, self.mine, own)
         table: Tensor = _Sum.apply(part, self.axis)  # type: ignore[no-untyped-call]
         return table.index_select(0, self.order)
 

@@ -287,7 +287,7 @@ class Engine(WeightAccess):
 
     def score_plan(self, plan: Plan, size: int) -> Tensor:
         """`[size, 3]` on every rank's device: what all ranks score under `plan`, and zeros in other rows."""
-        scores, mine = torch.zeros(size, 3, device=self.device), plan[self.data_rank]
+        scores, mine = torch.zeros(size, self.scorer.columns, device=self.device), plan[self.data_rank]
         if not mine:
             return scores
         with devices.tf32(self.args.tf32):

@@ -130,7 +130,7 @@ class Pipeline:
 
         def finish(number: int, hidden: Tensor) -> Tensor:
             with self.stage.autocast():
-                values = scorer.pick(trees[number], hidden).values(scorer.head, scorer.log_sum_p2)
+                values = scorer.pick(trees[number], hidden).values(scorer.head, scorer.needs)
             return use(batches[number], values).to(hidden.device)
 
         self.finish = finish

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/distributed/10_tensor.ipynb #c02
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -146,14 +147,14 @@ def summary_of_part(
     finish: Finish,
     start: int,
     targets: Tensor,
-    squares: bool,
+    needs: Collection[str],
     precision: torch.dtype = torch.float32,
     compiled: bool = False,
 ) -> Summary:
     """The summary of the logits that `layer` has, which are those of the words from `start` on."""
     size = min(len(layer.weight), (finish.size or start + len(layer.weight)) - start)
     own = replace(finish, size=size, bias=None if finish.bias is None else finish.bias[start:])
-    tiled = hidden, layer.weight, layer.bias, targets - start, own, squares, precision, compiled
+    tiled = hidden, layer.weight, layer.bias, targets - start, own, needs, precision, compiled
     return Summary(*TiledSummary.apply(*tiled))  # type: ignore[no-untyped-call]
 
 
@@ -164,17 +165,15 @@ class VocabularyHead(Head):
         super().__init__(whole.model)
         self.finish, self.compiled, self.cut = whole.finish, whole.compiled, cut
 
-    def __call__(self, hidden: Tensor, targets: Tensor, log_sum_p2: bool = False) -> Tensor:
+    def __call__(self, hidden: Tensor, targets: Tensor, needs: Collection[str] = ()) -> Tensor:
         from deepspeed.module_inject.layers import ColumnParallel
 
         axis, finish, precision = self.cut.axis, self.finish or Finish(), head_precision(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = ColumnParallel.apply(axis.group, hidden.float())  # sums the gradient over the ranks
-            own = summary_of_part(
-                hidden, self.layer, finish, self.cut.start, targets, log_sum_p2, precision, self.compiled
-            )
+            own = summary_of_part(hidden, self.layer, finish, self.cut.start, targets, needs, precision, self.compiled)
             parts = [Summary(*part) for part in axis.gather(torch.stack(own))]
-            return Summary.merged([part._replace(top=part.top.detach()) for part in parts]).values()
+            return Summary.merged([part._replace(top=part.top.detach()) for part in parts], needs).values(needs)
 
 # %% ../../nbs/distributed/10_tensor.ipynb #c18
 def can_cut_vocabulary(head: Head) -> bool:

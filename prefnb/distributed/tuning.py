@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/distributed/20_tuning.ipynb #c02
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -109,7 +109,7 @@ def choose_kernels(engine: Engine, examples: Sequence[Tokenized], steps: int) ->
         blocks = attention_seconds(TreeMask, calls, tree, device)
         if max(ranks.from_all(blocks)) * len(batches) * steps < _COMPILE_SECONDS:
             return
-        failure = failure_of(partial(_check_head, device, scorer.log_sum_p2))
+        failure = failure_of(partial(_check_head, device, scorer.needs))
         scorer.head.compiled = failure is None
         if failure:
             notify(f"the output head runs uncompiled: the compiled one failed its check ({failure}).")
@@ -120,8 +120,8 @@ def choose_kernels(engine: Engine, examples: Sequence[Tokenized], steps: int) ->
             scorer.attention = FlexMask
 
 
-def _check_head(device: torch.device, squares: bool) -> None:
-    if not compile_head(device, squares):
+def _check_head(device: torch.device, needs: Collection[str]) -> None:
+    if not compile_head(device, needs):
         raise RuntimeError("its results differ")
 
 # %% ../../nbs/distributed/20_tuning.ipynb #c14

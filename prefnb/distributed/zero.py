@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/distributed/07_zero.ipynb #c02
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,8 @@ class _Inside(nn.Module):
 class _EnclosedHead(Head):
     enclose: Callable[[Callable[[], Tensor]], Tensor] | None = None
 
-    def __call__(self, hidden: Tensor, targets: Tensor, log_sum_p2: bool = False) -> Tensor:
-        work = partial(super().__call__, hidden, targets, log_sum_p2)
+    def __call__(self, hidden: Tensor, targets: Tensor, needs: Collection[str] = ()) -> Tensor:
+        work = partial(super().__call__, hidden, targets, needs)
         return self.enclose(work) if self.enclose else work()
 
 

@@ -18,7 +18,7 @@ from prefnb.scoring.scores import Scores
 
 T = TypeVar("T")
 Scope = Literal["step", "example"]
-Need = Literal["log_sum_p2", "cpu"]  # the scorer's third column; tensors on the CPU, and not on the model's device
+Need = Literal["entropy", "log_sum_p2", "cpu"]  # more scores; tensors on the CPU, and not on the model's device
 
 # %% ../../nbs/losses/00_objective.ipynb #c04
 @dataclass(frozen=True)

@@ -211,5 +211,5 @@ class EncoderDecoderScorer(Scorer):
         states = torch.cat([each for grids in groups for each in _read_group(self, grids, level)])
         slots = torch.cat([grid.slots[grid.slots >= 0] for grids in groups for grid in grids])
         targets = torch.cat([grid.answers[grid.slots >= 0] for grids in groups for grid in grids])
-        values = self.head(states, upload(targets, states.device), self.log_sum_p2)
+        values = self.head(states, upload(targets, states.device), self.needs)
         return values.index_select(0, upload(slots.argsort(), states.device))

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/scoring/07_forward.ipynb #c02
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,8 @@ class HiddenStates:
     order: Tensor  # [T] for each scored token of the paths, its row above
     router_loss: Tensor | None
 
-    def values(self, head: Head, log_sum_p2: bool = False) -> Tensor:
-        return head(self.states, self.targets, log_sum_p2).index_select(0, self.order)
+    def values(self, head: Head, needs: Collection[str] = ()) -> Tensor:
+        return head(self.states, self.targets, needs).index_select(0, self.order)
 
 
 def device_of(model: Any) -> torch.device:

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/scoring/04_head.ipynb #c02
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -38,34 +38,51 @@ class Finish:
 
 # %% ../../nbs/scoring/04_head.ipynb #c06
 class Summary(NamedTuple):
-    """Rows of logits z, each reduced to four numbers."""
+    """Rows of logits z, each reduced to five numbers."""
 
     picked: Tensor  # the target's logit, or 0 if the target is in another part of the vocabulary
     top: Tensor  # the largest logit, a constant to autograd
     log_sum: Tensor  # log sum exp(z - top)
     log_sum2: Tensor  # log sum exp(2 (z - top)), or NaN if not asked for
+    entropy: Tensor  # of softmax(z), or NaN if not asked for
 
     @classmethod
-    def of(cls, logits: Tensor, targets: Tensor, squares: bool) -> "Summary":
+    def of(cls, logits: Tensor, targets: Tensor, needs: Collection[str] = ()) -> "Summary":
         inside = (targets >= 0) & (targets < logits.shape[1])
         picked = logits.gather(1, (targets * inside)[:, None])[:, 0].where(inside, 0)
         top = logits.detach().amax(1).clamp(min=torch.finfo(logits.dtype).min)  # a part may be all -inf
         weights = (logits - top[:, None]).exp_()
-        log_sum2 = weights.detach().square().sum(1).log() if squares else torch.full_like(top, torch.nan)
-        return cls(picked, top, weights.sum(1).log(), log_sum2)
+        total = weights.sum(1)
+        log_sum2 = entropy = torch.full_like(top, torch.nan)
+        if "log_sum_p2" in needs:
+            log_sum2 = weights.detach().square().sum(1).log()
+        if "entropy" in needs:
+            safe = total.clamp(min=0.5)  # it is at least 1, or 0 in a part that is all -inf
+            entropy = safe.log() - (weights * _below(logits, top)).sum(1) / safe
+        return cls(picked, top, total.log(), log_sum2, entropy)
 
     @classmethod
-    def merged(cls, parts: list["Summary"]) -> "Summary":
-        picked, tops, log_sum, log_sum2 = map(torch.stack, zip(*parts, strict=True))
+    def merged(cls, parts: list["Summary"], needs: Collection[str] = ()) -> "Summary":
+        """The summary of the whole vocabulary, from those of its parts."""
+        picked, tops, log_sums, log_sums2, entropies = map(torch.stack, zip(*parts, strict=True))
         top = tops.amax(0)
-        return cls(
-            picked.sum(0), top, (log_sum + (tops - top)).logsumexp(0), (log_sum2 + 2 * (tops - top)).logsumexp(0)
-        )
+        log_sums = log_sums + (tops - top)
+        entropy = entropies[0]
+        if "entropy" in needs:  # that of choosing a part, and then of choosing a word in it
+            log_shares = log_sums.log_softmax(0).clamp(min=-1e4)
+            entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
+        return cls(picked.sum(0), top, log_sums.logsumexp(0), (log_sums2 + 2 * (tops - top)).logsumexp(0), entropy)
 
-    def values(self) -> Tensor:
-        """`[n, 3]`: log p of the target, whether it is the first choice, and log sum p^2."""
+    def values(self, needs: Collection[str] = ()) -> Tensor:
+        """`[n, 3]`: the target's log p, whether it is the first choice, and log sum p^2; then any entropy."""
         logp = (self.picked - self.top) - self.log_sum
-        return torch.stack([logp, (self.picked >= self.top).float(), self.log_sum2 - 2 * self.log_sum.detach()], 1)
+        columns = [logp, (self.picked >= self.top).float(), self.log_sum2 - 2 * self.log_sum.detach()]
+        return torch.stack([*columns, self.entropy] if "entropy" in needs else columns, 1)
+
+
+def _below(logits: Tensor, top: Tensor) -> Tensor:
+    """`z - top`, kept finite so that a weight of zero times it is zero."""
+    return (logits - top[:, None]).clamp(min=-1e4)
 
 # %% ../../nbs/scoring/04_head.ipynb #c09
 @cache
@@ -102,16 +119,21 @@ def _tile_shape(hidden: Tensor) -> tuple[int, int]:
     return (1024, 2048) if hidden.is_cpu else (4096, 16384)
 
 
-def _tile_gradient(logits: Tensor, targets: Tensor, top: Tensor, per_weight: Tensor, for_picked: Tensor) -> Tensor:
+def _tile_gradient(
+    logits: Tensor, targets: Tensor, top: Tensor, per_weight: Tensor, for_picked: Tensor, per_logit: Tensor | None
+) -> Tensor:
     inside = (targets >= 0) & (targets < logits.shape[1])
-    grad = (logits - top[:, None]).exp_().mul_(per_weight[:, None])
+    factor = per_weight[:, None]
+    if per_logit is not None:
+        factor = _below(logits, top).mul_(per_logit[:, None]).add_(factor)
+    grad = (logits - top[:, None]).exp_().mul_(factor)
     return grad.scatter_add_(1, (targets * inside)[:, None], (for_picked * inside)[:, None])
 
 
 _KERNELS: dict[Callable[..., Any], CompiledOnce[Any]] = {f: CompiledOnce(f) for f in (Summary.of, _tile_gradient)}
 
 
-def _on_tile(function: Callable[..., T], compiled: bool, logits: Tensor, *rest: Tensor | bool) -> T:
+def _on_tile(function: Callable[..., T], compiled: bool, logits: Tensor, *rest: object) -> T:
     """`function` of a tile of logits and of vectors along its rows, by its compiled kernel if there is one."""
     if compiled:
         marked = [any_size(each.detach().clone(), 0) if isinstance(each, Tensor) else each for each in rest]
@@ -122,12 +144,13 @@ def _on_tile(function: Callable[..., T], compiled: bool, logits: Tensor, *rest: 
 
 
 @torch.no_grad()
-def compile_head(device: torch.device, squares: bool) -> bool:
+def compile_head(device: torch.device, needs: Collection[str]) -> bool:
     """Compile the work on a tile, and tell whether it gives the uncompiled results on a tile of another shape."""
     for shape, warming_up in (((300, 9000), True), ((77, 12001), False)):
         logits = 5 * torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
         targets, top = torch.arange(shape[0], device=device), logits.amax(1)
-        for function, rest in ((Summary.of, [targets, squares]), (_tile_gradient, [targets, top, top, -top])):
+        by_row = [targets, top, top, -top, top / 2 if "entropy" in needs else None]
+        for function, rest in ((Summary.of, [targets, needs]), (_tile_gradient, by_row)):
             _KERNELS[function].warming_up = warming_up
             try:
                 found, expected = (_on_tile(function, compiled, logits, *rest) for compiled in (True, False))  # type: ignore[arg-type]
@@ -149,7 +172,7 @@ class TiledSummary(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         finish: Finish,
-        squares: bool,
+        needs: Collection[str],
         precision: torch.dtype,
         compiled: bool,
     ) -> tuple[Tensor, ...]:
@@ -161,20 +184,26 @@ class TiledSummary(torch.autograd.Function):
             tiles = []
             for rows in _spans(len(hidden), height):
                 logits = finish(_product(hidden[rows], w, b), words)
-                tiles.append(_on_tile(Summary.of, compiled, logits, targets[rows] - words.start, squares))
+                tiles.append(_on_tile(Summary.of, compiled, logits, targets[rows] - words.start, needs))
             parts.append(Summary(*map(torch.cat, zip(*tiles, strict=True))))
-        summary = Summary.merged(parts)
-        ctx.save_for_backward(hidden, weight, bias, targets, summary.top, summary.log_sum)
+        summary = Summary.merged(parts, needs)
+        ctx.save_for_backward(hidden, weight, bias, targets, summary.top, summary.log_sum, summary.entropy)
         ctx.mark_non_differentiable(summary.top, summary.log_sum2)
-        ctx.finish, ctx.precision, ctx.compiled = finish, precision, compiled
+        ctx.finish, ctx.precision, ctx.compiled, ctx.needs = finish, precision, compiled, needs
         return tuple(summary)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, for_picked: Tensor, _: Tensor, for_log_sum: Tensor, __: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, top, log_sum = ctx.saved_tensors
+    def backward(
+        ctx: Any, for_picked: Tensor, _: Tensor, for_log_sum: Tensor, __: Tensor, for_entropy: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, top, log_sum, entropy = ctx.saved_tensors
         height, width = _tile_shape(hidden)
         finish, per_weight = ctx.finish, for_log_sum / log_sum.exp()
+        per_logit = None
+        if "entropy" in ctx.needs:  # dH/dz = -p (log p + H)
+            per_logit = -for_entropy / log_sum.exp()
+            per_weight = per_weight + per_logit * (entropy - log_sum)
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
@@ -184,7 +213,8 @@ class TiledSummary(torch.autograd.Function):
                 for rows in _spans(len(hidden), height):
                     logits = finish(_product(hidden[rows], w, b), words)
                     by_row = targets[rows] - words.start, top[rows], per_weight[rows], for_picked[rows]
-                    grad = _on_tile(_tile_gradient, ctx.compiled, logits, *by_row)
+                    slope = None if per_logit is None else per_logit[rows]
+                    grad = _on_tile(_tile_gradient, ctx.compiled, logits, *by_row, slope)
                     if finish.cap is not None:
                         grad *= 1 - (logits / finish.cap).square()
                     if finish.scale != 1:
@@ -272,34 +302,34 @@ class Head:
             output = run()
         return caught[0], output
 
-    def __call__(self, hidden: Tensor, targets: Tensor, log_sum_p2: bool = False) -> Tensor:
+    def __call__(self, hidden: Tensor, targets: Tensor, needs: Collection[str] = ()) -> Tensor:
         """`[n, 3]` in fp32, for caught states `[n, d]` and the tokens `[n]` that follow them."""
         precision = head_precision(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             if self.finish is None:
-                return self._in_chunks(Tensor.float, hidden, targets, log_sum_p2, hidden.shape[-1])
+                return self._in_chunks(Tensor.float, hidden, targets, needs, hidden.shape[-1])
             layer, finish = self.layer, self.finish
             sharded = any(hasattr(p, "ds_id") for p in layer.parameters())  # ZeRO-3, whose hooks change no value
             hooked = "forward" in vars(layer) or (not sharded and (layer._forward_hooks or layer._forward_pre_hooks))
             layer = layer if sharded or hooked else _active(layer)
             if type(layer).forward is nn.Linear.forward and not hooked:
-                tiled = hidden, layer.weight, layer.bias, targets, finish, log_sum_p2, precision, self.compiled
-                return Summary(*TiledSummary.apply(*tiled)).values()  # type: ignore[no-untyped-call]
+                tiled = hidden, layer.weight, layer.bias, targets, finish, needs, precision, self.compiled
+                return Summary(*TiledSummary.apply(*tiled)).values(needs)  # type: ignore[no-untyped-call]
             dtype = next((p.dtype for p in layer.parameters() if p.is_floating_point()), hidden.dtype)
 
             def logits_of(states: Tensor) -> Tensor:
                 return finish(layer(states.to(dtype))[:, : finish.size].float())
 
             if sharded:
-                return Summary.of(logits_of(hidden), targets, log_sum_p2).values()
-            return self._in_chunks(logits_of, hidden, targets, log_sum_p2, finish.size or 1)
+                return Summary.of(logits_of(hidden), targets, needs).values(needs)
+            return self._in_chunks(logits_of, hidden, targets, needs, finish.size or 1)
 
     @staticmethod
     def _in_chunks(
-        logits_of: Callable[..., Tensor], states: Tensor, targets: Tensor, squares: bool, size: int
+        logits_of: Callable[..., Tensor], states: Tensor, targets: Tensor, needs: Collection[str], size: int
     ) -> Tensor:
         def values(states: Tensor, targets: Tensor) -> Tensor:
-            return Summary.of(logits_of(states), targets, squares).values()
+            return Summary.of(logits_of(states), targets, needs).values(needs)
 
         rows = max(1, 2**24 // size)
         chunks = zip(states.split(rows), targets.split(rows), strict=True)

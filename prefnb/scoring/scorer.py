@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/scoring/09_scorer.ipynb #c02
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -64,10 +64,15 @@ class Scorer(nn.Module):
         self.level: Level | None = None  # set by `check`
         self.attention: Callable[..., TreeMask] = TreeMask
         self.rules: Sequence[Rule] = ()  # the kinds of mask that the model asked for in its last call
-        self.log_sum_p2 = False  # whether to fill the third column
+        self.needs: Collection[str] = ()  # "log_sum_p2" fills the third column, and "entropy" adds a fourth
         self.router_loss = False  # whether to leave a mixture of experts' balancing loss in `aux_loss`
         self.aux_loss: Tensor | None = None
         self.most_calls: Callable[[int], int] = lambda calls: calls
+
+    @property
+    def columns(self) -> int:
+        """How many values each scored token gets."""
+        return 3 + ("entropy" in self.needs)
 
     @cached_property
     def limits(self) -> Limits:
@@ -136,4 +141,4 @@ class Scorer(nn.Module):
             if not losses:
                 raise ConfigError("router_aux_loss_coef is set, but this model has no router loss. Set it to 0.")
             self.aux_loss = torch.stack(losses).sum() / max(1, sum(len(call.order) for call in calls))
-        return torch.cat([call.values(self.head, self.log_sum_p2) for call in calls])
+        return torch.cat([call.values(self.head, self.needs) for call in calls])

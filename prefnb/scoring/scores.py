@@ -7,14 +7,17 @@ __all__ = ['Scores']
 
 # %% ../../nbs/scoring/00_scores.ipynb #c02
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefnb.data.examples import Tokenized
+from prefnb.errors import ConfigError
 from prefnb.scoring.accelerators import upload
+
+DIFFERENTIABLE = slice(0, None, 3)  # the columns that have a gradient: log p and the entropy
 
 # %% ../../nbs/scoring/00_scores.ipynb #c04
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class Scores:
     """What a model thinks of the T scored tokens of A answers to E examples, all in input order."""
 
     logps: Tensor  # [T] log-probability of each token
+    ids: Tensor  # [T] the scored tokens
     answer: Tensor  # [T] the answer that each token belongs to
     example: Tensor  # [A] the example that each answer belongs to
     tokens: Tensor  # [A] how many scored tokens each answer has
@@ -29,22 +33,37 @@ class Scores:
     longest: int  # the most scored tokens in one answer
     top1: Tensor  # [T] 1 where the token is the model's first choice
     log_sum_p2: Tensor  # [T] log of the sum of squared probabilities; NaN unless the scorer was asked for it
+    entropy_if_needed: Tensor | None = None
 
     @classmethod
     def of(cls, examples: Sequence[Tokenized], values: Tensor) -> "Scores":
-        """From a scorer's `[T, 3]`, or from log-probabilities `[T]` alone."""
+        """From a scorer's `[T, columns]`, or from log-probabilities `[T]` alone."""
         lengths = np.array([np.count_nonzero(mask) for example in examples for mask in example.scored], np.int64)
         widths = np.array([len(example.scored) for example in examples], np.int64)
         if lengths.sum() != len(values):
             raise ValueError(f"These examples have {lengths.sum()} scored tokens, but there are {len(values)} values.")
         owners = [np.repeat(np.arange(len(sizes)), sizes) for sizes in (lengths, widths)]
-        indices = [*owners, lengths, widths.cumsum() - widths]
-        answer, example, tokens, first = upload(np.concatenate(indices), values.device).split([*map(len, indices)])
+        scored = [ids[mask] for example in examples for ids, mask in zip(example.answers, example.scored, strict=True)]
+        indices = [np.concatenate([lengths[:0], *scored]), *owners, lengths, widths.cumsum() - widths]
+        ids, answer, example, tokens, first = upload(np.concatenate(indices), values.device).split([*map(len, indices)])
         if values.ndim == 1:
             logps, top1, log_sum_p2 = values, torch.zeros_like(values), torch.full_like(values, torch.nan)
         else:
             logps, top1, log_sum_p2 = values[:, 0], values[:, 1].detach(), values[:, 2].detach()
-        return cls(logps, answer, example, tokens, first, int(lengths.max(initial=0)), top1, log_sum_p2)
+        entropy = values[:, 3] if values.shape[1:] == (4,) else None
+        return cls(logps, ids, answer, example, tokens, first, int(lengths.max(initial=0)), top1, log_sum_p2, entropy)
+
+    def with_logps(self, logps: Tensor) -> "Scores":
+        """The same tokens as another model scored them, of which only the log-probabilities are known."""
+        unknown = torch.full_like(logps, torch.nan)
+        return replace(self, logps=logps, top1=unknown, log_sum_p2=unknown, entropy_if_needed=None)
+
+    @property
+    def entropy(self) -> Tensor:
+        """`[T]`: the entropy of the distribution that each token is predicted from, in nats, with its gradient."""
+        if self.entropy_if_needed is None:
+            raise ConfigError("The entropy was not computed. Ask for it with Objective(..., needs=['entropy']).")
+        return self.entropy_if_needed
 
     def sum_by_answer(self, values: Tensor) -> Tensor:
         """Per-token values `[T]`, summed to `[A]`."""

@@ -52,7 +52,7 @@ Evaluation = tuple[Row, Callable[[], DataFrame]]  # metrics, and a way to get th
 def lone_losses(model: Any, objective: Objective, steps: Iterable[Sequence[Tokenized]]) -> Iterator[Tensor]:
     """The loss of each small step, with the model as its own reference."""
     scorer = make_scorer(model.to(devices.pick_device()), micro_batch_tokens=2**30)
-    scorer.log_sum_p2 = "log_sum_p2" in objective.needs
+    scorer.needs = objective.needs
     for examples in steps:
         values = scorer(examples)
         yield objective.function(
@@ -199,8 +199,8 @@ class Job(Setup[C]):
             _ = policy.fingerprint  # taken before an engine changes anything
         first = self._feed(0)[0] if self.train_data is not None else []
         engine = policy.start(first[:8], lambda model: make_optimizer(model, args))
-        engine.scorer.log_sum_p2, engine.scorer.router_loss = (
-            "log_sum_p2" in goal.needs,
+        engine.scorer.needs, engine.scorer.router_loss = (
+            goal.needs,
             bool(args.router_aux_loss_coef),
         )
         reference = None

@@ -18,8 +18,8 @@ from typing import Any
 from prefnb import disk
 from prefnb.callbacks.events import Callback, Row, Run
 from prefnb.callbacks.progress import Bar, Frame, draw, is_rich, new_slot
-from prefnb.views.history import latest_rows
-from prefnb.views.html import number
+from prefnb.display import number
+from prefnb.views.history import show_latest_rows
 
 # %% ../../nbs/callbacks/02_logs.ipynb #c05
 def _strict(value: Any) -> Any:
@@ -130,7 +130,7 @@ class Progress(Callback):
     def _draw_table(self) -> None:
         self._drawn = time.monotonic()
         if is_rich():
-            view = latest_rows(self._rows)
+            view = show_latest_rows(self._rows)
             draw({"slot": self._slot, "data": {"text/html": view.html, "text/plain": view.text}})
 
     def on_train_end(self, run: Run) -> None:

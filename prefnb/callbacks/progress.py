@@ -15,7 +15,7 @@ from typing import Any, Self, TypedDict
 
 from tqdm import tqdm
 
-from prefnb.views.html import BLUE, GREY, ORANGE, Html, faint, printable, tag, tint
+from prefnb.display import BLUE, GREY, ORANGE, Html, faint, printable, tag, tint
 
 
 class Count(TypedDict):

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prefnb.callbacks.events import Callback, Row, Run
+from prefnb.display import counted
 from prefnb.errors import ConfigError, did_you_mean, notify
-from prefnb.views.html import counted
 
 # %% ../../nbs/callbacks/04_stopping.ipynb #c05
 @dataclass

@@ -14,6 +14,7 @@ from typing import Any
 
 from prefnb.callbacks.events import Callback, Row, Run
 from prefnb.errors import ConfigError, redact
+from prefnb.settings import settings_dict
 
 
 def _require(package: str) -> None:
@@ -95,7 +96,7 @@ class WeightsAndBiases(Callback):
             self._id = self._tracker.id
         else:
             self._tracker = wandb.run
-        self._tracker.config.update(redact(run.args.to_dict()), allow_val_change=True)
+        self._tracker.config.update(redact(settings_dict(run.args)), allow_val_change=True)
         self._tracker.define_metric("train/*", step_metric="step")
         self._tracker.define_metric("eval/*", step_metric="step")
 

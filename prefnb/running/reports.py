@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import nbformat
 
+from prefnb.display import View, card, facts, shorten
 from prefnb.errors import redact, secrets_in
 from prefnb.running.catalogue import OPENING
-from prefnb.views.html import View, card, facts, shorten
 
 if TYPE_CHECKING:
     import pandas as pd

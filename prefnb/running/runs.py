@@ -20,7 +20,7 @@ from prefnb.errors import DataError, redact
 if TYPE_CHECKING:
     import pandas as pd
 
-    from prefnb.views.html import View
+    from prefnb.display import View
 
 FORMAT = 1  # of run.json and sweep.json
 
@@ -119,8 +119,8 @@ def summary(runs: "pd.DataFrame") -> "View":
     """The settings and the chief numbers of what `load_runs` gave, as a table for a notebook or a terminal."""
     import pandas as pd
 
+    from prefnb.display import View, card, number, table, tag
     from prefnb.views.history import held_out_names, telling_metrics
-    from prefnb.views.html import View, card, number, table, tag
 
     records: list[Any] = runs.to_dict("records")
     varied = [name for name in runs.attrs.get("varied", []) if name in runs]

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from prefnb.display import BLUE, GREY, Html, View, card, faint, table, tag, tint
 from prefnb.errors import DataError
 from prefnb.views.axes import COLOURS, INK, label, literal, new_axes
-from prefnb.views.html import BLUE, GREY, Html, View, card, faint, table, tag, tint
 from prefnb.views.rewards import predictions_of
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prefnb.display import Html, View, card, faint, folded, join, prose, shorten, table, tag
 from prefnb.errors import DataError
-from prefnb.views.html import Html, View, card, faint, folded, join, prose, shorten, table, tag
 
 # %% ../../nbs/views/03_answers.ipynb #c05
 def _turns(content: Any) -> list[tuple[str, str]]:

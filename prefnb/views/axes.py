@@ -12,7 +12,7 @@ import math
 import re
 from typing import TYPE_CHECKING, Any
 
-from prefnb.views.html import printable
+from prefnb.display import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,22 +6,17 @@
 __all__ = ['show_wordings', 'accuracy_table', 'plot_accuracies', 'confusion_matrix', 'plot_confusion', 'write_csv']
 
 # %% ../../nbs/views/11_choices.ipynb #c02
-import csv
-import io
-import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from prefnb import disk
+from prefnb.display import View, card, printable, prose, save_table
+from prefnb.display import table as html_table
 from prefnb.errors import DataError
 from prefnb.views.axes import COLOURS, INK, label, literal, new_axes, set_title
-from prefnb.views.html import View, card, printable, prose
-from prefnb.views.html import table as html_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -132,23 +127,6 @@ def plot_confusion(
     return ax
 
 # %% ../../nbs/views/11_choices.ipynb #c19
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str):
-        return "" if pd.isna(value) else value
-    risky = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(tuple("=+-@＝＋－＠"))
-    return f"'{value}" if risky else value
-
-# %% ../../nbs/views/11_choices.ipynb #c20
 def write_csv(predictions: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a table so that a spreadsheet opens its text as text. A different file in the way moves to `previous-N`."""
-    rows: list[Any] = [predictions.columns, *predictions.itertuples(index=False)]
-    text, target = io.StringIO(), Path(path).expanduser()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(value) for value in row] for row in rows)
-    content = text.getvalue().encode("utf-8-sig", "backslashreplace")
-    if target.exists() and not target.is_file():  # a pipe must not be replaced, and a folder refuses
-        target.write_bytes(content)
-    elif not target.exists() or target.read_bytes() != content:
-        disk.set_aside([target] if target.exists() else [], target.parent)
-        disk.write_file(target, content)
+    save_table(predictions, path)

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Sized
 
 from prefnb.data.examples import Example
+from prefnb.display import BLUE, Html, View, card, counted, faint, join, tag, tint
 from prefnb.views.answers import content_html, labelled
-from prefnb.views.html import BLUE, Html, View, card, counted, faint, join, tag, tint
 from prefnb.views.tokens import answer_table, answers_shown, verdict
 
 # %% ../../nbs/views/05_examples.ipynb #c04

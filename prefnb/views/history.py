@@ -16,9 +16,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prefnb.display import View, card, number, table
 from prefnb.errors import DataError, did_you_mean
 from prefnb.views.axes import add_legend, new_axes, set_title
-from prefnb.views.html import View, card, number, table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -186,7 +186,7 @@ def plot_runs(
 _ALSO = ["grad_norm", "learning_rate", "tokens_per_second", "memory(GiB)"]
 
 
-def latest_rows(rows: Rows, count: int = 3) -> View:
+def show_latest_rows(rows: Rows, count: int = 3) -> View:
     """The last `count` rows of training, and of evaluation."""
     trained = itertools.islice((row for row in reversed(rows) if "loss" in row), count)
     shown = [{**row, "": "train"} for row in trained][::-1]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefnb.display import BLUE, PROSE, Html, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.views.axes import COLOURS, new_axes
-from prefnb.views.html import BLUE, PROSE, Html, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.views.tokens import answer_table, show_tokens, verdict
 
 if TYPE_CHECKING:

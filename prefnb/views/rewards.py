@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefnb.data.examples import Tokenized
+from prefnb.display import BLUE, ORANGE, Html, View, badge, card, faint, join, prose, table, tag, tint
 from prefnb.errors import DataError
 from prefnb.views.answers import labelled
 from prefnb.views.axes import COLOURS, INK, new_axes, set_title
-from prefnb.views.html import BLUE, ORANGE, Html, View, badge, card, faint, join, prose, table, tag, tint
 from prefnb.views.tokens import Piece, answer_pieces, answer_table, answers_shown, painted, prompt_html, verdict
 
 if TYPE_CHECKING:

@@ -9,15 +9,15 @@ __all__ = ['show_config', 'show_trainer']
 import dataclasses
 from typing import Any
 
+from prefnb.display import Html, View, card, counted, facts, faint, folded, shorten, table, tag
 from prefnb.errors import redact
-from prefnb.settings import Settings
-from prefnb.views.history import latest_rows
-from prefnb.views.html import Html, View, card, counted, facts, faint, folded, shorten, table, tag
+from prefnb.settings import AnyConfig, changed_settings, settings_dict
+from prefnb.views.history import show_latest_rows
 
 # %% ../../nbs/views/10_summaries.ipynb #c04
-def show_config(config: Settings) -> View:
+def show_config(config: AnyConfig) -> View:
     """The settings that differ from their defaults, and the rest folded away. A config that ends a cell shows this."""
-    values, changed = redact(config.to_dict()), config._changed()
+    values, changed = redact(settings_dict(config)), changed_settings(config)
 
     def listed(wanted: bool) -> Html:
         fields = (field for field in dataclasses.fields(config) if (field.name in changed) == wanted)
@@ -69,6 +69,6 @@ def show_trainer(trainer: Any) -> View:
         "step": f"{run.step:,} of {run.max_steps:,}",
         "output_dir": str(trainer.args.output_dir),
     }
-    latest, settings = latest_rows(run.rows, count=1), folded("settings", Html(show_config(trainer.args).html))
+    latest, settings = show_latest_rows(run.rows, count=1), folded("settings", Html(show_config(trainer.args).html))
     text = f"<{name} of {about['model']} on {about['training data']}, at step {about['step']}>"
     return View(card(name, facts(about), Html(latest.html), settings), text)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefnb.data.examples import Example, Tokenized
-from prefnb.views.html import (
+from prefnb.display import (
     BLUE,
     GREY,
     ORANGE,

@@ -8,8 +8,8 @@ __all__ = ['show_tree']
 # %% ../../nbs/views/07_trees.ipynb #c02
 from typing import Any
 
+from prefnb.display import BLUE, GREY, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.scoring.tree import Tree, paths_of
-from prefnb.views.html import BLUE, GREY, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.views.tokens import pieces_of
 
 # %% ../../nbs/views/07_trees.ipynb #c04

@@ -1,6 +1,5 @@
 """The seam, special tokens, turns and truncation, on a byte-level BPE and on SentencePiece."""
 
-import importlib.util
 import io
 import os
 import random
@@ -8,9 +7,9 @@ import re
 import tracemalloc
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 
 import pytest
+from chats import check_template, marker_tokenizer, stock_templates
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from prefnb.data import encoding
@@ -211,8 +210,8 @@ def test_truncation_keeps_the_frame_the_question_and_a_token_of_each_answer(toke
         full, tokens = whole(pair(prompt, *answers)), limits[limit](pair(prompt, *answers))
         longest = len(full.prompt) + max(map(len, full.answers))
         assert len(tokens.prompt) + max(map(len, tokens.answers)) == min(limit, longest)
-        assert limits[limit].noticed["cut"] == (longest > limit)
-        if limits[limit].noticed["cut_start"]:
+        assert limits[limit].findings["cut"] == (longest > limit)
+        if limits[limit].findings["cut_start"]:
             assert tokens.answers[0].tolist() != tokens.answers[1].tolist()
             continue
         for answer, scored, uncut in zip(tokens.answers, tokens.scored, full.answers, strict=True):
@@ -287,84 +286,42 @@ def test_messages_for_an_encoder_end_with_its_end_token_even_when_cut():
     assert scored_text(tokenizer, tokens) == ["Yes<|im_end|>"]
 
 
-def stock_templates():
-    """Every chat template that the installed TRL ships, but for its own variants for training."""
-    trl = importlib.util.find_spec("trl")
-    paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja")) if trl else []
-    return [path for path in paths if "training" not in path.name]
+@pytest.mark.parametrize("name", stock_templates())
+def test_under_any_template_the_assistant_is_scored_after_what_it_would_see(name):
+    check_template(name, chats=2 if name.endswith("_training") else 4)
 
 
-def generated_chat(draw):
-    """Each part is one word that says what it is: SYSTEM0, USER1, THOUGHT2, CALL2, RESULT3, REPLY4."""
-    chat = [says("system", "SYSTEM0")] * draw.randrange(2)
-
-    def answer(**parts):
-        thought = f"THOUGHT{len(chat)}"
-        if draw.random() < 0.25:
-            parts["reasoning_content"] = thought
-        elif draw.random() < 0.25 and parts["content"]:
-            parts["content"] = f"<think>\n{thought}\n</think>\n\n{parts['content']}"
-        return {"role": "assistant", **parts}
-
-    for _ in range(draw.randint(1, 3)):
-        chat.append(says("user", f"USER{len(chat)}"))
-        if draw.random() < 0.4:
-            call = {"type": "function", "function": {"name": f"CALL{len(chat)}", "arguments": {"city": "Oslo"}}}
-            chat.append(answer(content="", tool_calls=[call]))
-            chat.append(says("tool", f"RESULT{len(chat)}"))
-        chat.append(answer(content=f"REPLY{len(chat)}"))
-    return chat
+@pytest.mark.parametrize("name", ["gptoss", "glm5_3", "llama3_1", "mistral_large_4", "gemma4", "qwen3"])
+def test_no_typed_marker_of_a_stock_template_becomes_a_token(name):
+    tokenizer = marker_tokenizer()
+    tokenizer.chat_template = stock_templates().get(name) or pytest.skip("TRL is not installed")
+    markers = [token for token in tokenizer.get_added_vocab() if token in tokenizer.chat_template]
+    markers = [token for token in markers if not re.search("(?i)think|channel[>|]>?$", token)] + ["<|endoftext|>"]
+    counts = []
+    for typed in ("a", " a ".join(markers) + " a"):
+        row = {"messages": [says("user", typed), says("assistant", typed)]}
+        [tokens] = prepare([row], tokenizer, DataConfig(max_length=None), job="sft")
+        counts.append([id for id in [*tokens.prompt, *tokens.answers[0]] if id in tokenizer.added_tokens_decoder])
+    assert counts[0] == counts[1] and scored_text(tokenizer, tokens)[0].count(typed) == 1
 
 
-def parts_in(text, kinds):
-    return re.findall(rf"(?:{kinds})\d+", str(text))
+def test_reasoning_that_a_template_drops_is_written_in_its_own_tags():
+    tokenizer, row = tiny_tokenizer(), {"messages": [says("user", "Hi"), says("assistant", "It is 4", reasoning="4")]}
+    for knows, written in [("", "<think>\n4\n</think>\n\nIt is 4"), ("{# [/THINK] #}", "[THINK]4[/THINK]It is 4")]:
+        [tokens] = prepare([row], tokenizer, DataConfig(chat_template=knows + CHATML), job="sft")
+        assert scored_text(tokenizer, tokens) == [written + "<|im_end|>\n"]
 
 
-@pytest.fixture(scope="module")
-def marker_tokenizer():
-    """One that knows the turn markers of all stock templates."""
-    tokenizer, sources = tiny_tokenizer(), "".join(path.read_text("utf-8") for path in stock_templates())
-    markers = re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]", sources)
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.add_tokens(sorted(set(markers)), special_tokens=True)
-    return tokenizer
-
-
-@pytest.mark.parametrize("path", stock_templates(), ids=lambda path: path.stem)
-def test_under_any_template_the_assistant_is_scored_after_what_it_would_see(path, marker_tokenizer):
-    tokenizer, draw = marker_tokenizer, random.Random(path.stem)
-    tokenizer.chat_template = path.read_text("utf-8")
-    tokenize, taken = Tokenizing(tokenizer, DataConfig(max_length=None)), 0
-    takes_text = "USER" in tokenizer.apply_chat_template([says("user", "USER")], tokenize=False)  # else only parts
-    for _ in range(4):
-        chat = generated_chat(draw)
-        first = next(at for at, message in enumerate(chat) if message["role"] == "assistant")
-        try:
-            tokens = tokenize(Example(kind="conversation", prompt=chat[:first], answers=(chat[first:],)))
-        except DataError as error:
-            assert re.search(r"refuses|switches reasoning off", str(error)), chat
-            continue
-        taken += 1
-        reworded = any(tokenize.noticed[finding] for finding in ("calls_as_text", "said_by_user", "thinking_on"))
-        strands = [strand_of(tokens, at) for at in range(len(tokens.answers))]
-        scored = "".join(scored_text(tokenizer, tokens))
-        assert parts_in(scored, "SYSTEM|USER|RESULT") == [], scored
-        assert sorted(parts_in(scored, "THOUGHT|REPLY")) == sorted(parts_in(chat, "THOUGHT|REPLY")), scored
-        assert set(parts_in(scored, "CALL")) == set(parts_in(chat, "CALL")), scored
-        read = tokenizer.decode(strands[-1].ids)
-        assert set(parts_in(read, "SYSTEM|USER|RESULT")) == set(parts_in(chat, "SYSTEM|USER|RESULT")), read
-        contexts = [
-            strand.ids[: at + 1].tolist()
-            for strand in strands
-            for at in (strand.scored[1:] > strand.scored[:-1]).nonzero()[0]
-        ]
-        for at in range(first, len(chat)):
-            if chat[at]["role"] == "assistant" and not reworded and takes_text and "tool_calls" not in str(chat[:at]):
-                seen = tokenizer.apply_chat_template(chat[:at], add_generation_prompt=True, return_dict=False)
-                assert seen in contexts, tokenizer.decode(seen)
-        both = tokenize(pair(chat[:first], chat[first:], [says("assistant", "No")]))
-        assert parts_in(scored_text(tokenizer, both), "SYSTEM|USER|RESULT") == []
-    assert taken
+@pytest.mark.parametrize("field", ["prompt", "instruction"])
+def test_many_answers_to_a_huge_prompt_cost_a_small_multiple_of_the_row(field):
+    tokenizer, prompt = tiny_tokenizer(), "the sky is blue " * 8000
+    row = {field: prompt, "answers": [f" {number}" for number in range(40)], "scores": list(range(40))}
+    prepare([{"text": "imports are not counted"}], tokenizer, DataConfig(), job="sft")
+    tracemalloc.start()
+    [tokens] = prepare([row], tokenizer, DataConfig(), job="dpo")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(tokens.answers) == 40 and peak < 30 * len(prompt)
 
 
 CHATML = tiny_tokenizer().chat_template

@@ -21,6 +21,8 @@ from prefnb.errors import ConfigError, DataError
 Variables = Mapping[str, Any]  # what a template is given beside the messages: `tools`, `documents`, ...
 TELLTALE = "telltale7"
 ASK, REPLY = turn("user", "A"), turn("assistant", "B")
+_ENDS_A_TEXT = re.compile(r"(?i)end.?of.?(text|turn|sentence)|\beo[mt]")
+_NO_MARKER = re.compile(r"(?i)think|<\|channel>|<channel\|>|^[\w\s]*$")  # data may hold reasoning in its tags
 _NO_TEMPLATE = (
     "these are chat messages, and the tokenizer has no chat template. Set chat_template='plain' (or give it a .jinja "
     "file), use the model's instruction-tuned version, or give prompt and answers as plain text."
@@ -97,8 +99,10 @@ class ChatTemplate:
             return self.encoder.any_special
         chats = [ASK, REPLY], [turn("system", "S"), ASK, REPLY, ASK], [ASK, REPLY, turn("tool", "T")]
         found = {token for chat in chats for token in self.added.findall(self.probe(*chat))}
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        found |= {token for token in special if self.reads(token) or _ENDS_A_TEXT.search(token)}
         found |= {self.tokenizer.bos_token, self.tokenizer.eos_token} - {None}
-        return any_of(token for token in found if not re.search(r"(?i)think|^[\w\s]*$", token))
+        return any_of(token for token in found if not _NO_MARKER.search(token))
 
     @cached_property
     def _takes_only_parts(self) -> bool:

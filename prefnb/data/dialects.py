@@ -131,32 +131,35 @@ class Dialect:
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self.encoder = template, template.encoder
 
-    def __call__(self, example: Example, noticed: Counter[str]) -> Example:
+    def __call__(self, example: Example, findings: Counter[str]) -> Example:
         template, variables = self.template, example.variables or {}
         if isinstance(example.prompt, str):
-            noticed["variables_unseen"] = int(bool(variables))
+            findings["variables_unseen"] = int(bool(variables))
             return example
         if self._drops_text:
             raise ConfigError("the chat template leaves out the text of messages. Give another with chat_template.")
-        noticed["tools_unseen"] = int(bool(example.tools) and not self._writes_tools)
-        noticed["variables_unseen"] = int(not all(map(template.reads, variables)))
+        findings["tools_unseen"] = int(bool(example.tools) and not self._writes_tools)
+        findings["variables_unseen"] = int(not all(map(template.reads, variables)))
         asked = _whole_turns(example.prompt)
-        prompt = self._spoken(asked, noticed)
+        prompt = self._spoken(asked, findings)
         answers = [
-            self._spoken(asked + _whole_turns(list[Any](each)), noticed)[len(prompt) :] for each in example.answers
+            self._spoken(asked + _whole_turns(list[Any](each)), findings)[len(prompt) :] for each in example.answers
         ]
         tools, variables = template.as_text(example.tools), template.as_text(example.variables)
         return replace(example, prompt=prompt, answers=tuple(answers), tools=tools, variables=variables)
 
-    def _spoken(self, messages: list[Message], noticed: Counter[str]) -> list[Message]:
+    def _spoken(self, messages: list[Message], findings: Counter[str]) -> list[Message]:
+        if messages and messages[0]["role"] == "system" and self._refuses_system:
+            problem = self._refuses_system
+            raise DataError(f"the chat template refuses a system prompt. Put it in the user's message ({problem})")
         messages = [self._unended(message) for message in messages]
         if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
             messages = _with_ids(messages) if self._tool_form[1] else messages
-            messages = [self._call(message, noticed) if message.get("tool_calls") else message for message in messages]
+            messages = [self._call(message, findings) if message.get("tool_calls") else message for message in messages]
         spoken = _said_by_user(messages, self._is_dropped)
-        noticed["said_by_user"] |= spoken != messages
+        findings["said_by_user"] |= spoken != messages
         as_text: list[Message] = self.template.as_text(spoken)
-        noticed["marker"] |= as_text != spoken
+        findings["marker"] |= as_text != spoken
         return as_text
 
     def _unended(self, message: Message) -> Message:
@@ -168,11 +171,11 @@ class Dialect:
         )
         return {**message, "content": bare} if bare != content and self._closes_turns else message
 
-    def _call(self, message: Message, noticed: Counter[str]) -> Message:
+    def _call(self, message: Message, findings: Counter[str]) -> Message:
         form = (
             _calls_as_text if message.get("content") and self._tool_form[0] is _without_content else self._tool_form[0]
         )
-        noticed["calls_as_text"] |= form is _calls_as_text
+        findings["calls_as_text"] |= form is _calls_as_text
         if form is not _calls_as_text:
             if len(message["tool_calls"]) > 1 and not self._writes_second_call:
                 raise DataError(
@@ -223,6 +226,15 @@ class Dialect:
             bool(text) and TELLTALE not in text
             for text in (self.template.probe(*chat, to_answer=True) for chat in chats)
         ]
+
+    @cached_property
+    def _refuses_system(self) -> str:
+        """The template's own words, if it takes a chat only without a system prompt."""
+        try:
+            self.template([turn("system", "S"), ASK], {}, to_answer=True)
+        except DataError as error:
+            return str(error.__cause__) if self.template.probe(ASK, to_answer=True) else ""
+        return ""
 
     @cached_property
     def _drops_text(self) -> bool:

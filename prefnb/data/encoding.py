@@ -91,15 +91,19 @@ class Pieces:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self._last: dict[tuple[str, str], Ids] = {}  # of the last long text: a prompt comes again with each answer
 
     def __call__(self, text: str, after: str = "") -> Ids:
         """The ids of `text` where it follows `after`, whose own ids stay as they are."""
-        pieces = []
+        chunks = []
         for number, part in enumerate(text.split(BREAK)):
             for start, stop in pairwise([0, *self._cuts(part), len(part)]):
                 context = part[max(start - _CONTEXT, 0) : start] if start else "\n" if number else after
-                pieces.append(np.array(self._going_on(context, part[start:stop]), np.int32))
-        return np.concatenate(pieces)
+                chunks.append((context, part[start:stop]))
+        ids = [self._last[c] if c in self._last else np.array(self._going_on(*c), np.int32) for c in chunks]
+        if len(text) > 2 * _PIECE:
+            self._last = dict(zip(chunks, ids, strict=True))
+        return np.concatenate(ids)
 
     def is_boundary(self, before: str, after: str) -> bool:
         """Whether a token would end between two texts anyway."""

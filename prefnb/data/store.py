@@ -124,8 +124,8 @@ class _Task:
                 raise DataError(f"{where}: the text has half of a character (a lone surrogate).")  # made by hand
             for each in shaped:
                 done.append(self.tokenize(each, row, room=self.room))
-                lost = found["cut_tokens"] + self.tokenize.noticed["cut_tokens"]
-                found |= self.tokenize.noticed  # rows are counted, even if they give two examples
+                lost = found["cut_tokens"] + self.tokenize.findings["cut_tokens"]
+                found |= self.tokenize.findings  # rows are counted, even if they give two examples
                 found["cut_tokens"] = lost
             found["plain"] *= self.job in ("sft", "dpo", "kto")
             if finding == "unpaired" and found["cut"] and _are_alike(*done):

@@ -26,16 +26,20 @@ from prefnb.data.turns import Strand, TurnFinder, as_one, frame_of, marked, stra
 from prefnb.errors import ConfigError, DataError
 
 # %% ../../nbs/data/18_tokenizing.ipynb #c05
-def _share_prompt(encoder: Encoder, strands: list[Strand], plain_text: bool = False) -> Tokenized:
-    """Split strands where the first of them is scored, or they part."""
-    seam = min(min(int(strand.scored.argmax()), common_length(strand.ids, strands[0].ids)) for strand in strands)
-    if plain_text:
-        for strand in strands:
-            strand.scored[seam : strand.scored.argmax()] = True
+def _share_prompt(encoder: Encoder, strands: Iterable[Strand], plain_text: bool = False) -> Tokenized:
+    """Split strands where the first of them is scored, or they part. Only one is held whole."""
+    first, tails = np.zeros(0, np.int32), []
+    for strand in strands:
+        if not strand.scored.any():
+            raise DataError("an answer has no token to score.")
+        first = first if tails else strand.ids
+        start = min(int(strand.scored.argmax()), common_length(strand.ids, first))
+        tails.append((start, strand.ids[start:].copy(), strand.scored[start:].copy()))
+    seam = min(start for start, _, _ in tails)
     return Tokenized(
-        prompt=_nonempty(encoder, strands[0].ids[:seam]),
-        answers=tuple(strand.ids[seam:] for strand in strands),
-        scored=tuple(strand.scored[seam:] for strand in strands),
+        prompt=_nonempty(encoder, first[:seam]),
+        answers=tuple(np.concatenate([first[seam:start], ids]) for start, ids, _ in tails),
+        scored=tuple(np.concatenate([np.zeros(start - seam, bool), mask]) | plain_text for start, _, mask in tails),
     )
 
 
@@ -114,7 +118,7 @@ class Drafting:
         self._find = TurnFinder(self.template)
         self._closing = np.array(self.encoder.after if encoder_decoder else [], np.int32)  # of an encoder's input
 
-    def __call__(self, example: Example, noticed: Counter[str], limit: int | None = None) -> Tokenized:
+    def __call__(self, example: Example, findings: Counter[str], limit: int | None = None) -> Tokenized:
         """Turns of a conversation that lie far beyond `limit` tokens may be left out."""
         if len(example.answers) > MAX_ANSWERS:
             raise DataError(
@@ -126,9 +130,7 @@ class Drafting:
             return Tokenized.of(_nonempty(self.encoder, self.prompt(example)))
         if self.encoder_decoder:
             return Tokenized.of(self.prompt(example), *(self._target(answer) for answer in example.answers))
-        strands = self._chat(example, noticed, limit) if isinstance(example.prompt, list) else self._text(example)
-        if not all(strand.scored.any() for strand in strands):
-            raise DataError("an answer has no token to score.")
+        strands = self._chat(example, findings, limit) if isinstance(example.prompt, list) else self._text(example)
         return _share_prompt(self.encoder, strands, plain_text=isinstance(example.prompt, str))
 
     def prompt(self, example: Example) -> Ids:
@@ -171,24 +173,24 @@ class Drafting:
     def _vocabulary(self) -> int:
         return int(max(self.encoder.tokenizer.get_vocab().values())) + 1
 
-    def _text(self, example: Example) -> list[Strand]:
-        encoded = [self.encoder.finished(str(example.prompt), str(answer)) for answer in example.answers]
+    def _text(self, example: Example) -> Iterator[Strand]:
         prompt = self.prompt(example)
-        if example.kind == "text" and not len(prompt) and len(encoded[0]) > 1:
-            prompt = encoded[0][:1]  # as in pre-training without a BOS: the first token is given
-        return [Strand.after(prompt, ids) for ids in encoded]
+        for answer in example.answers:
+            ids = self.encoder.finished(str(example.prompt), str(answer))
+            first_is_given = example.kind == "text" and not len(prompt) and len(ids) > 1  # as in pre-training
+            yield Strand.after(ids[:1] if first_is_given else prompt, ids)
 
-    def _chat(self, example: Example, noticed: Counter[str], limit: int | None) -> list[Strand]:
+    def _chat(self, example: Example, findings: Counter[str], limit: int | None) -> Iterator[Strand]:
         if not self.config.add_eos:
             raise ConfigError("add_eos=False has no effect on messages: the chat template ends each turn.")
         asked, variables = list[Any](example.prompt), _variables(example)
-        chats = [asked + list[Any](answer) for answer in example.answers]
-        if example.kind == "conversation":
-            return strands_of(self._find, chats[0], len(asked), variables, noticed, limit)
-        return [
-            as_one(self.template, strands_of(self._find, chat, len(asked), variables, noticed), chat, variables)
-            for chat in chats
-        ]
+        for answer in example.answers:
+            chat = asked + list[Any](answer)
+            if example.kind == "conversation":
+                yield from strands_of(self._find, chat, len(asked), variables, findings, limit)
+            else:
+                strands = strands_of(self._find, chat, len(asked), variables, findings)
+                yield as_one(self.template, strands, chat, variables)
 
     def _target(self, answer: Content) -> Ids:
         if not isinstance(answer, str):
@@ -261,18 +263,18 @@ class Tokenizing:
             raise ConfigError("truncation_field has no effect here: encoder and decoder each have max_length to fill.")
         self.prompt_side = "left" if cuts_answer else side or "left"
         self.answer_side = (side or "right") if cuts_answer else "right"
-        self.noticed: Counter[str] = Counter()  # about the last example
+        self.findings: Counter[str] = Counter()  # about the last example
 
     def __call__(self, example: Example, row: int = 0, *, room: int = 0) -> Tokenized:
         """`room`: tokens to leave free after the prompt, for generating."""
-        self.noticed = Counter()
+        self.findings = Counter()
         try:
-            example = self.dialect(example, self.noticed)
-            draft = self.draft(example, self.noticed, self.limit if self.answer_side == "right" else None)
+            example = self.dialect(example, self.findings)
+            draft = self.draft(example, self.findings, self.limit if self.answer_side == "right" else None)
             tokens = self._fit(example, replace(draft, pairs=example.pairs, pair_columns=example.pair_columns), room)
         except (DataError, ConfigError) as error:
             raise type(error)(f"{example.origin or f'row {row}'}: {error}") from None
-        self.noticed.update(_oddities(self.draft.encoder, example, tokens, was_cut=bool(self.noticed["cut_answer"])))
+        self.findings.update(_oddities(self.draft.encoder, example, tokens, was_cut=bool(self.findings["cut_answer"])))
         if self.everything and tokens.answers and not room:
             tokens = _score_everything(tokens)
         verdict: dict[str, Any] = {"scores": example.scores, "label": example.label, "columns": example.columns}
@@ -283,9 +285,9 @@ class Tokenizing:
     ) -> Ids:
         """The ids to generate from, cut (whatever `on_long_row` says) so that `room` new tokens fit."""
         example = self.dialect(
-            Example(kind="prompt", prompt=content, answers=(), tools=tools, variables=variables), self.noticed
+            Example(kind="prompt", prompt=content, answers=(), tools=tools, variables=variables), self.findings
         )
-        return self._shorten(example, self.draft(example, self.noticed).prompt, room)
+        return self._shorten(example, self.draft(example, self.findings).prompt, room)
 
     def _shorten(self, example: Example, prompt: Ids, room: int) -> Ids:
         """A prompt by itself, within the limit."""
@@ -299,7 +301,7 @@ class Tokenizing:
     def _cut_prompt(self, example: Example, prompt: Ids, answer: int, limit: int) -> Ids:
         frame = self.draft.frame(example, prompt)
         kept = budget(len(prompt), frame, answer, limit, self.first)
-        self.noticed["cut_frame"] = int((kept.start, kept.end) != frame)
+        self.findings["cut_frame"] = int((kept.start, kept.end) != frame)
         return kept.prompt(prompt, frame, self.prompt_side)
 
     def _fit(self, example: Example, tokens: Tokenized, room: int) -> Tokenized:
@@ -320,19 +322,19 @@ class Tokenizing:
         rivals = list(combinations(range(len(tokens.answers)), 2)) if example.kind == "choice" else tokens.pairs
         if _made_alike(tokens, cut, rivals):
             cut = self._kept_apart(replace(tokens, prompt=prompt), cut, free, rivals)
-        self.noticed.update(cut=1, cut_prompt=int(len(prompt) < len(tokens.prompt)), cut_answer=int(longest > free))
-        self.noticed["cut_tokens"] = tokens.size - cut.size
+        self.findings.update(cut=1, cut_prompt=int(len(prompt) < len(tokens.prompt)), cut_answer=int(longest > free))
+        self.findings["cut_tokens"] = tokens.size - cut.size
         return cut
 
     def _kept_apart(self, tokens: Tokenized, cut: Tokenized, room: int, rivals: Sequence[tuple[int, int]]) -> Tokenized:
         later = _cut_to_difference(tokens, room)
         if len(_made_alike(tokens, later, rivals)) < len(_made_alike(tokens, cut, rivals)):
-            cut, self.noticed["cut_start"] = later, 1
+            cut, self.findings["cut_start"] = later, 1
         alike = _made_alike(tokens, cut, rivals)
         pairs = tuple(pair for pair in tokens.pairs if pair not in alike)
         if alike and not pairs:
             raise DataError(f"its answers differ only beyond the limit of {self.limit} tokens. Raise max_length.")
-        self.noticed["cut_pairs"] = int(bool(alike))
+        self.findings["cut_pairs"] = int(bool(alike))
         kept = (columns for pair, columns in zip(tokens.pairs, tokens.pair_columns, strict=False) if pair not in alike)
         return replace(cut, pairs=pairs, pair_columns=tuple(kept))
 

@@ -65,6 +65,10 @@ _CLOSE = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<channel\
 _BLOCK_AT_END = re.compile(rf"(?:(?P<open>{_OPEN})\s*)?(?:(?P<close>{_CLOSE})\s*)?\Z")
 _EMPTY_BLOCK = re.compile(rf"\s*(?:{_OPEN})?\s*(?:{_CLOSE})\s*")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_FORMS = {
+    "<channel|>": "<|channel>thought\n{}\n<channel|>",
+    "[/THINK]": "[THINK]{}[/THINK]",
+}  # by what a template knows
 _SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -85,8 +89,8 @@ def _block_at_end(prompt: str) -> re.Match[str]:
     return next(_BLOCK_AT_END.finditer(prompt, max(len(prompt) - 64, 0)))
 
 
-def _fitted(prompt: str, written: str, reasoning: str = "") -> str:
-    """`written` as it must follow `prompt`, with `reasoning` put in before it."""
+def _fitted(prompt: str, written: str, reasoning: str = "", form: str = "") -> str:
+    """`written` as it must follow `prompt`, with `reasoning` put in before it, in `form` unless a block is open."""
     block, empty = _block_at_end(prompt), _EMPTY_BLOCK.match(written)
     text = written[empty.end() :] if empty else written
     if not empty and (opener := re.match(rf"\s*(?:{_OPEN})\n?", written)) and re.search(_CLOSE, written):
@@ -94,13 +98,13 @@ def _fitted(prompt: str, written: str, reasoning: str = "") -> str:
     if block["close"]:
         return text
     if not block["open"]:
-        return f"<think>\n{reasoning}\n</think>\n\n{text}" if reasoning else written
+        return form.format(reasoning) + text if reasoning else written
     closer = "<channel|>" if "channel" in block["open"] else f"{block['open'][0]}/{block['open'][1:]}"
     return reasoning + (re.sub(rf"\A\s*(?:{_OPEN})\n?", "", empty[0]) if empty else f"\n{closer}\n\n") + text
 
 
-def _holds(written: str, text: str) -> bool:
-    return "".join(text.split())[:80] in "".join(written.split())
+def _occurrences(part: str, text: str) -> int:
+    return "".join(text.split()).count("".join(part.split())[:80])
 
 # %% ../../nbs/data/16_turns.ipynb #c10
 class Turn(NamedTuple):
@@ -123,24 +127,26 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
 
-    def __call__(self, chat: Sequence[Message], variables: Variables, noticed: Counter[str]) -> Turn:
+    def __call__(self, chat: Sequence[Message], variables: Variables, findings: Counter[str]) -> Turn:
         """The turn that is the last message of `chat`."""
         *history, message = chat
         reasoning, plain = _split_reasoning(message)
         found = self._rendered(history, message, variables)
-        if reasoning and not self._reasons(found, reasoning):
-            found = self._with_reasoning(history, plain, reasoning, variables, noticed)
+        if reasoning and not self._reasons(found, reasoning, plain):
+            found = self._with_reasoning(history, plain, reasoning, variables, findings)
         calls = [call.get("function", call).get("name", "") for call in message.get("tool_calls") or []]
         words = re.findall(r"[A-Za-z0-9]+", (plain.get("content") or "")[-40:])[-1:]
         if not found.written or not all(str(word) in found.written for word in words + calls):
             raise DataError(f"the chat template leaves out what the assistant says in message {len(chat)}.")
         return Turn(found.seen, found.written.removesuffix(self._next_header) + self._stops[bool(calls)])
 
-    def _reasons(self, found: Turn, reasoning: str) -> bool:
-        return _holds(found.written, reasoning) and not _block_at_end(found.seen)["close"]
+    def _reasons(self, found: Turn, reasoning: str, plain: Message) -> bool:
+        """Whether the turn writes its reasoning, beyond what its text happens to repeat of it."""
+        repeated = _occurrences(reasoning, plain.get("content") or "")
+        return _occurrences(reasoning, found.written) > repeated and not _block_at_end(found.seen)["close"]
 
     def _with_reasoning(
-        self, history: list[Message], plain: Message, reasoning: str, variables: Variables, noticed: Counter[str]
+        self, history: list[Message], plain: Message, reasoning: str, variables: Variables, findings: Counter[str]
     ) -> Turn:
         """A turn whose reasoning the template did not write as it was given."""
         chosen = self.template.settings.keys() | variables.keys()
@@ -148,15 +154,16 @@ class TurnFinder:
         in_fields = plain | {"reasoning_content": reasoning, "thinking": reasoning}
         for given in (variables, {**variables, **switches}):
             found = self._rendered(history, in_fields, given)
-            if self._reasons(found, reasoning):
-                noticed["thinking_on"] |= found.seen != self._seen(history, variables)
+            if self._reasons(found, reasoning, plain):
+                findings["thinking_on"] |= found.seen != self._seen(history, variables)
                 return found
         for given in (variables, {**variables, **switches}):
             seen, written = self._rendered(history, plain, given)
             if not _block_at_end(seen)["close"]:
-                noticed["reasoning_as_text"] = 1
-                noticed["thinking_on"] |= given is not variables
-                return Turn(seen, _fitted(seen, written, reasoning))
+                findings["reasoning_as_text"] = 1
+                findings["thinking_on"] |= given is not variables
+                forms = (form for closer, form in _FORMS.items() if self.template.reads(closer))
+                return Turn(seen, _fitted(seen, written, reasoning, next(forms, "<think>\n{}\n</think>\n\n")))
         raise DataError(
             f"message {len(history) + 1} has reasoning, but the chat template's prompt switches reasoning off."
         )
@@ -211,19 +218,19 @@ _Step = tuple[
 
 
 def _steps(
-    find: TurnFinder, chat: Sequence[Message], first: int, variables: Variables, noticed: Counter[str]
+    find: TurnFinder, chat: Sequence[Message], first: int, variables: Variables, findings: Counter[str]
 ) -> Iterator[_Step]:
     last = None
     for at in range(first, len(chat)):
         if is_trained(chat[at]):
-            seen, written = find(chat[: at + 1], variables, noticed)
+            seen, written = find(chat[: at + 1], variables, findings)
             goes_on = last is not None and seen.startswith(last)
             yield goes_on, Turn(seen[len(last or "") :] if goes_on else seen, written)
             last = seen + written
 
 
 def _in_windows(
-    find: TurnFinder, chat: list[Message], first: int, variables: Variables, noticed: Counter[str]
+    find: TurnFinder, chat: list[Message], first: int, variables: Variables, findings: Counter[str]
 ) -> list[_Step] | None:
     """The steps of a long chat in linear time, or None if it is short or the template's past does not stay put."""
     ends = [at + 1 for at in range(first, len(chat)) if is_trained(chat[at])]
@@ -233,15 +240,15 @@ def _in_windows(
     starts = [at for at in ends[:-1] if chat[at]["role"] == role][::_WINDOW]
     steps: list[_Step] = []
     try:
-        steps += _steps(find, chat[: starts[0]], first, variables, noticed)
+        steps += _steps(find, chat[: starts[0]], first, variables, findings)
         for start, stop in pairwise([*starts, ends[-1]]):
-            _, *window = _steps(find, chat[: starts[0]] + chat[start:stop], starts[0] - 1, variables, noticed)
+            _, *window = _steps(find, chat[: starts[0]] + chat[start:stop], starts[0] - 1, variables, findings)
             steps += window
             if not all(goes_on for goes_on, _ in window):
                 return None
     except DataError:
         return None
-    whole = "".join(find(chat[: ends[-1]], variables, noticed))
+    whole = "".join(find(chat[: ends[-1]], variables, findings))
     return steps if "".join(text for _, step in steps for text in step) == whole else None
 
 
@@ -272,13 +279,13 @@ def strands_of(
     chat: list[Message],
     first: int,
     variables: Variables,
-    noticed: Counter[str],
+    findings: Counter[str],
     limit: int | None = None,
 ) -> list[Strand]:
     """Every trained turn from message `first` on, each scored once. Turns far beyond `limit` tokens may be left out."""
-    if steps := _in_windows(find, chat, first, variables, noticed):
+    if steps := _in_windows(find, chat, first, variables, findings):
         return _strands(find.template, steps, None)
-    if strands := _strands(find.template, _steps(find, chat, first, variables, noticed), limit and 2 * limit):
+    if strands := _strands(find.template, _steps(find, chat, first, variables, findings), limit and 2 * limit):
         return strands
     raise DataError("the answer has no assistant message to score.")
 

@@ -29,6 +29,11 @@ def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def upload_all(vectors: Sequence[NDArray[np.int64]], device: torch.device) -> list[Tensor]:
+    """Vectors of integers on `device`, by one transfer."""
+    return list(upload(np.concatenate(vectors), device).split([len(vector) for vector in vectors]))
+
+
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     """`tensors` on the CPU in fp32, by one transfer."""
     joined = torch.cat([tensor.detach().float().flatten() for tensor in tensors]).cpu()

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/scoring/05_attention.ipynb #c02
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,14 +22,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from prefnb.scoring.accelerators import upload
-from prefnb.scoring.patches import patched
-from prefnb.scoring.tree import Indices, Tree
+from prefnb.scoring.hybrids import Branches, along
+from prefnb.scoring.tree import Indices, NoTree, Tree
 
 Rule = Callable[..., Tensor]  # transformers' mask function: (batch, head, query position, key position) -> may attend
-
-
-class NoTree(Exception):
-    """The model does something that a tree cannot stand in for."""
 
 # %% ../../nbs/scoring/05_attention.ipynb #c04
 def earliest_seen(rule: Rule, length: int) -> Indices:
@@ -218,6 +214,7 @@ class TreeMasks:
 
     def __init__(self, tree: Tree, device: torch.device, kind: Callable[..., TreeMask] = TreeMask) -> None:
         self.tree, self.device, self.kind = tree, device, kind
+        self.branches = Branches(tree, device)
         self.rules: list[Rule] = []  # those asked for, which the next tree can have ready
         self._made: dict[bytes, TreeMask] = {}
 
@@ -239,9 +236,9 @@ def tree_attention(masks: TreeMasks, configs: Sequence[Any]) -> Iterator[None]:
         made.applies_cap = applies_cap
         return made
 
-    token = _masks.set(mask)
-    try:
-        with patched([(config, "_attn_implementation_internal", _NAME) for config in configs]):
-            yield
-    finally:
-        _masks.reset(token)
+    with ExitStack() as undo, along(masks.branches):
+        undo.callback(_masks.reset, _masks.set(mask))
+        for config in configs:
+            undo.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
+            config._attn_implementation_internal = _NAME
+        yield

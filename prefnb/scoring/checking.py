@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import notify
-from prefnb.scoring.attention import NoTree
 from prefnb.scoring.forward import TreeInputs, by_length, device_of, forward_rows, forward_tree
 from prefnb.scoring.head import Head
+from prefnb.scoring.hybrids import CheckedBranches
 from prefnb.scoring.patches import Patches, patched
-from prefnb.scoring.tree import Path, Tree, paths_of
+from prefnb.scoring.tree import NoTree, Path, Tree, paths_of
 
 Level = Literal["tree", "rows", "single"]
 
@@ -83,6 +83,10 @@ def _last_branch(head: Head, patches: Patches, paths: Sequence[Path]) -> tuple[T
 def _try_tree(head: Head, patches: Patches, paths: Sequence[Path], truth: Tensor) -> None:
     if any(getattr(c, "alora_invocation_tokens", None) for c in getattr(head.model, "peft_config", {}).values()):
         raise NoTree("its adapter switches on part of the way along each row")
+    if patches.hybrid:
+        inputs = TreeInputs.of(head.model, paths)
+        inputs.masks.branches = CheckedBranches(inputs.masks.tree, inputs.masks.device)
+        forward_tree(head, patches, inputs).values(head)
     logps, gradient = _last_branch(head, patches, paths)
     if gradient.cpu()[torch.from_numpy(Tree.of(paths).end < len(gradient))].any():
         raise NoTree("a layer other than attention mixes its tokens")

@@ -20,13 +20,13 @@ from torch.utils.checkpoint import checkpoint
 from prefnb.data.examples import Ids, Tokenized
 from prefnb.errors import ConfigError, notify
 from prefnb.scoring.accelerators import upload
-from prefnb.scoring.attention import NoTree
 from prefnb.scoring.batching import MicroBatch, plan
 from prefnb.scoring.checking import Level, agree, evaluating, failure_of, tolerance
 from prefnb.scoring.folding import Folding, attention_modules
 from prefnb.scoring.forward import device_of
 from prefnb.scoring.grids import Grid, Question, grids_of, groups_of, questions_of
 from prefnb.scoring.scorer import Scorer
+from prefnb.scoring.tree import NoTree
 
 # %% ../../nbs/scoring/13_encoder_decoder.ipynb #c05
 def _shifted(model: Any, answers: Tensor) -> Tensor:

@@ -15,8 +15,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
 
 from prefnb.errors import ConfigError
+from prefnb.scoring.hybrids import hybrid_patches
 from prefnb.scoring.products import cpu_kernels, has_large_products
 
 Patch = tuple[object, str, object]  # an object, the name of an attribute, and its value during the call
@@ -100,6 +102,9 @@ class Patches:
         self.layers = [
             m for m in modules if "gradient_checkpointing" in vars(m) or hasattr(type(m), "gradient_checkpointing")
         ]
+        self.hybrid = hybrid_patches(modules)
+        convolutions = [m for m in modules if isinstance(m, nn.Conv1d) and m.groups > 1 and self.hybrid]
+        self.reaches = {(m.kernel_size[0] - 1) * m.dilation[0] for m in convolutions}  # how far back they read
         self.has_large_products = has_large_products(model)
         self.checkpointing = False  # whether to checkpoint every layer, whatever the model is set to
         self._found: dict[tuple[nn.Module, bool], list[Patch]] = {}
@@ -123,7 +128,11 @@ class Patches:
     def _applied_to(self, module: nn.Module, context: Context) -> Iterator[None]:
         autocast = torch.is_autocast_enabled(next(self.model.parameters()).device.type)
         if (module, autocast) not in self._found:
-            self._found[module, autocast] = _patches_of(module.modules(), autocast)
+            self._found[module, autocast] = [*self.hybrid, *_patches_of(module.modules(), autocast)]
+            if not next(self.model.parameters()).is_cpu:  # asking whether an encoder's input is padded would wait
+                self._found[module, autocast].append(
+                    (masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)
+                )
         kernels = cpu_kernels() if self.has_large_products and not autocast else nullcontext()
         with patched(self._found[module, autocast]), kernels, context(module):
             yield

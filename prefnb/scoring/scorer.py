@@ -82,6 +82,11 @@ class Scorer(nn.Module):
     def patches(self) -> Patches:
         return Patches(self.model)
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the model has convolutions or recurrences, which need a text on one rank."""
+        return bool(self.patches.reaches)
+
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         """Choose the level. Call it with the model on its device, under training's autocast, and before sharding."""
         for example in probe:
@@ -104,6 +109,8 @@ class Scorer(nn.Module):
         inputs = TreeInputs.of(self.model, paths, self.attention)
         for rule in self.rules:
             inputs.masks.under(rule).build()
+        if self.is_hybrid:
+            inputs.masks.branches.build(self.patches.reaches)
         return replace(batch, inputs=inputs)
 
     def forward(self, examples: Sequence[Tokenized], inputs: TreeInputs | None = None) -> Tensor:

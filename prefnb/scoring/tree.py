@@ -17,6 +17,10 @@ from prefnb.errors import DataError
 
 Indices = NDArray[np.int64]
 
+
+class NoTree(Exception):
+    """The model does something that cannot be done on a prefix tree."""
+
 # %% ../../nbs/scoring/01_tree.ipynb #c04
 @dataclass(frozen=True, eq=False)
 class Path:

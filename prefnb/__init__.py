@@ -6,17 +6,15 @@
 __all__ = []
 
 # %% ../nbs/03_package.ipynb #c02
-import ast
-from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from prefnb.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from prefnb import views as views
     from prefnb.callbacks.events import Callback as Callback
     from prefnb.callbacks.events import Run as Run
-    from prefnb.callbacks.samples import SampleGenerations as SampleGenerations
+    from prefnb.callbacks.monitors import SampleGenerations as SampleGenerations
     from prefnb.data.examples import Example as Example
     from prefnb.data.inspecting import inspect as inspect
     from prefnb.data.loading import convert as convert
@@ -46,25 +44,5 @@ if TYPE_CHECKING:
     from prefnb.training.sft import SFTConfig as SFTConfig
     from prefnb.training.sft import SFTTrainer as SFTTrainer
     from prefnb.training.trainer import Trainer as Trainer
-
-# %% ../nbs/03_package.ipynb #c03
-def _lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
-    """Make `__getattr__`, `__dir__` and `__all__` for a package from its imports under `TYPE_CHECKING`."""
-    source = ast.parse(Path(str(import_module(package).__file__)).read_bytes())
-    block = next(node for node in source.body if isinstance(node, ast.If))
-    homes = {alias.name: line.module for line in block.body if isinstance(line, ast.ImportFrom) for alias in line.names}
-
-    def get(name: str) -> object:
-        if name == "__version__":
-            return import_module("importlib.metadata").version("prefnb")
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if homes[name] == package:
-            return import_module(f"{package}.{name}")
-        return getattr(import_module(str(homes[name])), name)
-
-    return get, lambda: sorted(homes), sorted(homes)
-
-
-if not TYPE_CHECKING:  # a type checker would take every misspelt name for one that `__getattr__` gives
-    __getattr__, __dir__, __all__ = _lazy_exports("prefnb")
+else:  # a type checker would take every misspelt name for one that `__getattr__` gives
+    __getattr__, __dir__, __all__ = lazy_exports("prefnb")

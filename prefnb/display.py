@@ -149,6 +149,10 @@ class View:
     def _repr_html_(self) -> str:
         return str(self.html)
 
+    def _bundle(self) -> dict[str, str]:
+        """The view as a notebook's output, by MIME type."""
+        return {"text/html": self.html, "text/plain": self.text}
+
     def __repr__(self) -> str:
         return printable(self.text)
 
@@ -156,14 +160,15 @@ class View:
 VIEW_MODULES = {
     "example": "examples",
     "examples": "examples",
-    "tokens": "tokens",
-    "answers": "answers",
-    "data": "lengths",
-    "inspection": "lengths",
-    "tree": "trees",
-    "config": "summaries",
-    "trainer": "summaries",
-    "latest_rows": "history",
+    "tokens": "examples",
+    "answers": "examples",
+    "data": "datasets",
+    "inspection": "datasets",
+    "tree": "datasets",
+    "config": "training",
+    "trainer": "training",
+    "latest_rows": "training",
+    "curves": "training",
 }
 
 

@@ -14,8 +14,7 @@ from prefnb.callbacks import progress
 
 PLAY = """
 from prefnb.callbacks.events import Events, Run
-from prefnb.callbacks.live import LiveFigure
-from prefnb.callbacks.logs import Progress
+from prefnb.callbacks.logs import LiveFigure, Progress
 
 def play(steps):
     run, events = Run(max_steps=steps, eval_total=2), Events([Progress(), LiveFigure()])

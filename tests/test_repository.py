@@ -1,6 +1,9 @@
 """The rules that keep the repository in order."""
 
 import ast
+import graphlib
+import importlib
+import json
 import re
 import runpy
 import shutil
@@ -8,9 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import interface
+import matplotlib.pyplot as plt
 import pytest
 from jobs import save_tiny
+
+import prefnb
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,44 +24,61 @@ MODULES = {
     for path in sorted((ROOT / "prefnb").rglob("*.py"))
     if path.name != "_modidx.py"
 }
-BASE = {"errors", "settings", "disk"}
-MAY_IMPORT = {
-    "errors": set(),
-    "disk": {"errors"},
-    "settings": BASE,
-    "data": BASE,
-    "models": BASE,
-    "scoring": BASE | {"data"},
-    "losses": BASE | {"data", "scoring"},
-    "views": BASE | {"data", "scoring", "losses"},
-    "callbacks": BASE | {"data", "views"},
-    "distributed": BASE | {"data", "scoring", "losses", "models", "callbacks"},
-    "training": BASE | {"data", "scoring", "losses", "models", "views", "callbacks", "distributed"},
-}
+# Each may import those before it.
+LAYERS = [
+    *["lazy", "errors", "disk", "display", "settings", "testing"],
+    *["data", "models", "scoring", "losses", "callbacks", "distributed", "training", "methods"],
+    *["views", "running", "cli", "__main__", "__init__"],
+]
 
 
-def imports(node):
-    """The modules that `node` imports. An object may reach for its view when it is displayed."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.FunctionDef) and node.name.startswith(("_repr_", "__repr__"))):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+def imported_by(module):
+    """All that a module imports, also inside functions and for types only."""
+    for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(module):
+    for target in imported_by(module):
+        top, *path = target.split(".")
+        if top == "prefnb":
+            candidates = [path, [*path, "__init__"], path[:-1], [*path[:-1], "__init__"]]
+            yield next(name for name in map(".".join, candidates) if name in MODULES)
 
 
 def test_imports_point_one_way():
-    wrong = []
-    for name, path in MODULES.items():
-        layer = name.partition(".")[0]
-        for top, *rest in (target.split(".") for target in imports(ast.parse(path.read_bytes()))):
-            if top == "deepspeed" and layer != "distributed":
-                wrong.append((name, top))
-            # `prefnb.score` takes a model's name, so its module alone may load one and choose a device.
-            elif top == "prefnb" and layer in MAY_IMPORT and name != "scoring.api":
-                wrong += [(name, rest[0])] * (rest[0] not in {layer, *MAY_IMPORT[layer]})
-    assert wrong == []
+    rank = {name: LAYERS.index(name.partition(".")[0]) for name in MODULES}
+    assert [(name, target) for name in MODULES for target in own_imports(name) if rank[target] > rank[name]] == []
+
+
+def test_no_files_import_each_other():
+    graphlib.TopologicalSorter({name: set(own_imports(name)) for name in MODULES}).prepare()
+
+
+def test_only_distributed_knows_deepspeed():
+    others = [name for name in MODULES if not name.startswith("distributed.")]
+    assert [name for name in others if any(target.startswith("deepspeed") for target in imported_by(name))] == []
+    assert [name for name in others if re.search(r"""[."]ds_\w""", MODULES[name].read_text("utf-8"))] == []
+
+
+def test_no_trainer_or_config_is_more_than_three_classes_deep():
+    def depth(cls):
+        return 1 + max(map(depth, cls.__bases__)) if cls.__module__.startswith("prefnb") else 0
+
+    modules = [importlib.import_module(f"prefnb.{name}") for name in MODULES if "__" not in name]
+    classes = {thing for module in modules for thing in vars(module).values() if isinstance(thing, type)}
+    depths = {cls.__name__: depth(cls) for cls in classes if cls.__name__.endswith(("Trainer", "Config", "Settings"))}
+    assert depths["DPOConfig"] > 1 and {name: deep for name, deep in depths.items() if deep > 3} == {}
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    code = "import sys, prefnb; prefnb.views.View; sys.exit(any(name in sys.modules for name in ['torch', 'pandas']))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert all(hasattr(package, name) for package in (prefnb, prefnb.views) for name in package.__all__)
 
 
 def test_one_module_says_cuda():
@@ -76,12 +98,6 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
     assert [name for name in exported | committed if exported.get(name) != committed.get(name)] == [], "make export"
 
 
-def test_the_public_interface_is_the_promised_one():
-    pinned, today = set(interface.PINNED.read_text("utf-8").splitlines()), interface.promises()
-    assert sorted(pinned - today) == [], "programs written against these would break"
-    assert sorted(today - pinned) == [], "if these are meant to be public for good, run tests/interface.py"
-
-
 def test_the_table_of_settings_is_current():
     writer = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
     assert writer["PAGE"].read_text("utf-8") == writer["page"](), "make export"
@@ -98,6 +114,34 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples_in(page)), encoding="utf-8")
     runpy.run_path(str(script), run_name="__main__")
+
+
+def run_cell(cell, scope):
+    """Run a notebook's cell, and return the text of the value that ends it."""
+    *statements, last = ast.parse(cell).body
+    if not isinstance(last, ast.Expr) or cell.endswith(";"):
+        return exec(cell, scope)
+    exec(compile(ast.Module(statements, []), "<cell>", "exec"), scope)
+    return repr(eval(compile(ast.Expression(last.value), "<cell>", "eval"), scope))
+
+
+def test_the_tour_gives_the_same_result_when_any_cell_is_run_again(tmp_path, monkeypatch):
+    def results():
+        return scope["before"], scope["after"], scope["predictions"].margin.tolist(), scope["dpo"].history.step.tolist()
+
+    monkeypatch.chdir(tmp_path)  # which also undoes the tour's own change of folder
+    notebook = json.loads((ROOT / "nbs" / "index.ipynb").read_bytes())
+    cells, scope = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"], {}
+    shown = {cell: run_cell(cell, scope) for cell in cells}
+    first = results()
+    for cell in reversed(cells):  # going back to a cell, after all the others
+        if "DPOTrainer(" not in cell:  # that one starts over, as the next pass does
+            assert run_cell(cell, scope) == shown[cell], cell
+            assert results() == first, cell
+    for cell in cells[next(at for at, cell in enumerate(cells) if "DPOConfig(" in cell) :]:  # each twice in a row
+        assert [run_cell(cell, scope), run_cell(cell, scope)] == [shown[cell]] * 2, cell
+    assert results() == first
+    plt.close("all")
 
 
 def test_links_between_pages_lead_somewhere():

@@ -111,3 +111,15 @@ def test_wandbs_variables_win_over_our_defaults(tmp_path, wandb, monkeypatch):
     (path,) = tmp_path.glob("wandb/offline-run-*/run-given.wandb")
     assert next(record.run.display_name for record in records(path) if record.HasField("run")) == "mine"
     assert [row["step"] for row in logged(path)] == [1]
+
+
+def test_wandb_can_be_switched_off_by_its_variable(tmp_path, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert crashed_and_resumed(tmp_path, "wandb").step.max() == 4 and not list(tmp_path.glob("**/*.wandb"))
+
+
+def test_a_resume_under_a_given_run_id_sends_no_row_twice(tmp_path, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
+    crashed_and_resumed(tmp_path, "wandb")
+    _, second = sorted(tmp_path.glob("wandb/offline-run-*/run-given.wandb"))
+    assert [row["step"] for row in logged(second)] == [3, 4, 4]

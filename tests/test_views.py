@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 
 import prefnb
 from prefnb import views
+from prefnb.display import render
 from prefnb.scoring.batching import plan
 from prefnb.testing import tiny_model, tiny_tokenizer
-from prefnb.views.accuracy import interval
-from prefnb.views.tokens import pieces_of
+from prefnb.views.examples import pieces_of
+from prefnb.views.predictions import interval
 
 MARKUP = '</td><img src=x onerror="f()"> $5 &amp; $6 天空\x1b[2J'
 ROWS = [{"prompt": f"{MARKUP} {n}?", "chosen": f" Yes {MARKUP}", "rejected": f" No {MARKUP}"} for n in range(4)]
@@ -148,6 +149,39 @@ def test_plots_take_and_return_axes(dpo):
     axes[0].figure.draw_without_rendering()
     assert plt.get_fignums() == figures
     assert list(axes[0].lines[0].get_ydata()) == dpo.history.loss.dropna().tolist()
+
+
+@pytest.mark.parametrize("sets", [[""], ["math_", "sft_", "math_hard_"]], ids=["one set", "named sets"])
+def test_metrics_of_the_users_own_are_logged_and_plotted(tmp_path, sets):
+    class WinRate(prefnb.Callback):
+        def on_eval_end(self, run, metrics):
+            metrics["win_rate"] = run.step / 8
+
+    def own(table):  # under names like those of built-in metrics
+        return {"accuracy": len(table) / 10, "score_f1": 0.5, "judge_loss": 2.0}
+
+    held_out = {name[:-1]: ROWS[: at + 1] for at, name in enumerate(sets)} if sets[0] else ROWS[:1]
+    steps = {"max_steps": 2, "logging_steps": 1, "eval_steps": 1}
+    args = prefnb.DPOConfig(output_dir=tmp_path, sft_weight=1, disable_tqdm=True, **steps)
+    trainer = prefnb.DPOTrainer(
+        tiny_model(), args, ROWS, held_out, TOKENIZER, callbacks=[WinRate()], compute_metrics=own
+    )
+    trainer.train()
+
+    for history in (trainer, tmp_path):
+        panels = {ax.get_title(): ax for ax in views.plot_history(history, axes=Figure().subplots(1, 7))}
+        assert list(panels)[3:] == ["accuracy", "judge_loss", "score_f1", "win_rate"]
+        assert len(panels["loss"].lines) == 1 + len(sets)
+        assert sorted(line.get_ydata()[-1] for line in panels["accuracy"].lines) == [0.1, 0.2, 0.3][: len(sets)]
+        assert [line.get_ydata().tolist() for line in panels["win_rate"].lines] == [[0.125, 0.25]]
+    rows = [row.dropna().to_dict() for _, row in trainer.history.iterrows()]
+    assert render("latest_rows", rows, 1).text.count("win_rate 0.25") == len(sets)
+
+
+def test_named_sets_that_have_only_a_loss_are_plotted():
+    rows = [{"step": 1, "loss": 0.9}, {"step": 1, "eval_a_loss": 0.8, "eval_b_loss": 0.7}]
+    [ax] = views.plot_history(rows, axes=[Figure().subplots()])
+    assert [line.get_label() for line in ax.lines] == ["train", "held out: a", "held out: b"]
 
 
 def test_pieces_spell_the_text_and_cover_each_token_once():

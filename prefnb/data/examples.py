@@ -112,6 +112,6 @@ class Tokenized:
         raise DataError(f"{self.origin}: the row has no column {name!r}.{did_you_mean(name, columns)}")
 
     def _repr_html_(self) -> str:
-        from prefnb.views.tokens import show_tokens
+        from prefnb.views.examples import show_tokens
 
         return show_tokens(self).html

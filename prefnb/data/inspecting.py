@@ -90,7 +90,7 @@ class Inspection:
         return "\n".join([*(_printable(line, 2000) for line in lines), *self._shown()])
 
     def _repr_html_(self) -> str:
-        from prefnb.views.lengths import show_inspection
+        from prefnb.views.datasets import show_inspection
 
         return show_inspection(self).html
 

@@ -208,6 +208,6 @@ class TokenStore(Sequence[Tokenized]):
         return f"TokenStore({self.report.name!r}: {len(self):,} examples, {len(self._tokens):,} tokens)"
 
     def _repr_html_(self) -> str:
-        from prefnb.views.lengths import show_data
+        from prefnb.views.datasets import show_data
 
         return show_data(self).html

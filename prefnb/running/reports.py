@@ -48,7 +48,7 @@ def report_setup(trainer: "Trainer[Any]") -> None:
     import torch
 
     from prefnb.distributed import devices
-    from prefnb.views.summaries import trainer_facts
+    from prefnb.views.training import trainer_facts
 
     setup, device = trainer_facts(trainer), devices.pick_device()
     name = getattr(torch.get_device_module(device.type), "get_device_name", lambda: platform.machine())()
@@ -71,7 +71,7 @@ def _with_interval(values: Sequence[float]) -> str:
 # %% ../../nbs/running/12_reports.ipynb #c09
 def report_results(predictions: Mapping[str, "pd.DataFrame"]) -> None:
     """Show the accuracy, or else the loss, of what `predict` gave for each named set. A sweep compares them."""
-    from prefnb.views.accuracy import intervals, show_accuracy
+    from prefnb.views.predictions import intervals, show_accuracy
 
     judged = {name: rows for name, rows in predictions.items() if {"margin", "prediction"} & set(rows.columns)}
     if judged:

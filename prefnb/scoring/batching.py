@@ -38,7 +38,7 @@ class MicroBatch:
         return f"MicroBatch(examples {list(self.owners)}, {self.tokens} tokens, {len(self.slots)} scored)"
 
     def _repr_html_(self) -> str:
-        from prefnb.views.trees import show_tree
+        from prefnb.views.datasets import show_tree
 
         return show_tree(self).html
 

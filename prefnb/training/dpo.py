@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pandas import DataFrame
 
 from prefnb.callbacks.events import Callback
-from prefnb.callbacks.falling import FallingChosen
+from prefnb.callbacks.monitors import FallingChosen
 from prefnb.losses.mixing import PreferenceSettings, preference_objective
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting

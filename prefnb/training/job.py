@@ -16,8 +16,8 @@ import torch
 from pandas import DataFrame
 from torch import Tensor
 
-from prefnb.callbacks.defaults import default_callbacks
 from prefnb.callbacks.events import Callback, Events, Row, Run, own_metrics
+from prefnb.callbacks.monitors import default_callbacks
 from prefnb.data.config import context_length
 from prefnb.data.encoding import with_chat_template
 from prefnb.data.examples import Tokenized

@@ -38,7 +38,7 @@ from prefnb.training.loop import agree
 from prefnb.training.predictions import likelihood_table
 from prefnb.training.rows import add_outcome, means
 from prefnb.training.steps import score_all
-from prefnb.views.summaries import show_trainer
+from prefnb.views.training import show_trainer
 
 # %% ../../nbs/training/14_trainer.ipynb #c04
 def _first(data: Sequence[Tokenized], limit: int | None) -> list[Tokenized]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import prefnb
 from prefnb.data.config import DataConfig
-from prefnb.distributed.config import DeviceConfig
+from prefnb.distributed.devices import DeviceConfig
 from prefnb.training.config import ReportConfig, TrainingConfig
 from prefnb.training.optimizers import OptimizerConfig
 

@@ -9,7 +9,11 @@ import traceback
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["prefnb.training.trainer", "transformers.modeling_utils", "peft", "deepspeed"])
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "t5")]
+_LIBRARIES = ["peft", "deepspeed", "bitsandbytes", "pandas", "torch._inductor.config", "transformers.models.auto"]
+_CONTEXT.set_forkserver_preload(
+    [*_LIBRARIES, *_MODELS, "prefnb.training.trainer", "pytest"]
+)  # a rank is a fork of this
 _KEPT = {}
 
 

@@ -93,7 +93,8 @@ def _observe(operator, args, kwargs, tensors, destination):
         leaves = isinstance(source, DeviceTensor) and destination != NAME
         non_blocking = kwargs.get("non_blocking") or args[2:] == (True,)
         state.fetched += source.nbytes * leaves
-        if leaves or (not isinstance(source, DeviceTensor) and not non_blocking):
+        blocks = leaves or (not isinstance(source, DeviceTensor) and not non_blocking)
+        if blocks and source.numel():  # torch returns from an empty copy before it reaches the device
             _wait(operator)
         return
     strangers = [tensor for tensor, ours in zip(tensors, here, strict=True) if not ours and tensor.ndim]

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import prefnb
 from prefnb import ConfigError, Interrupted
 from prefnb.data.examples import Tokenized
-from prefnb.distributed.choosing import engine_class
-from prefnb.distributed.config import DeviceConfig
+from prefnb.distributed.devices import DeviceConfig
+from prefnb.distributed.select import start_engine
 from prefnb.losses.supervised import supervised_objective
 from prefnb.scoring.head import Head
 from prefnb.scoring.scorer import Scorer
@@ -197,8 +197,7 @@ def sharp_model(kind, config):
 
 def scores_and_update(kind, config, **layout):
     args = DeviceConfig(bf16=False, max_grad_norm=None, **layout)
-    scorer = Scorer(sharp_model(kind, config))
-    engine = engine_class(args)(scorer, args, lambda model: torch.optim.SGD(model.parameters()))
+    engine = start_engine(sharp_model(kind, config), args, lambda model: torch.optim.SGD(model.parameters()))
     engine.scorer.needs = ["log_sum_p2"]
     [batches] = engine.scorer.plan(EVERY_WORD)
     values = engine.score(batches)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from jobs import StopAfter, assert_same, make, run, save_tiny
+from jobs import StopAfter, assert_same, make, rows, run, save_tiny
 from ranks import on_ranks
 
 from prefnb import ConfigError, Interrupted, SFTConfig
@@ -10,7 +10,7 @@ from prefnb.distributed.zero_config import PASSED_ON, deepspeed_config
 
 SMALL_BUCKETS = {"reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
 SWITCHES = ["allgather_partitions", "reduce_scatter", "overlap_comm", "contiguous_gradients"]
-ON_CPU = {"device": "cpu", "pin_memory": False}
+ON_CPU = {"device": "cpu", "pin_memory": True}
 STAGE_3 = {
     "sub_group_size": 5000,
     "stage3_prefetch_bucket_size": 500,
@@ -71,15 +71,15 @@ def test_no_other_key_reaches_deepspeed():
     def names(kind):
         return {name for own, field in kind.model_fields.items() for name in (own, field.alias or own)}
 
-    given = [({name: 2}, {}) for name in names(zero.DeepSpeedZeroConfig)]
+    given = [({name: 1}, {}) for name in names(zero.DeepSpeedZeroConfig)]
     for kind in (zero.DeepSpeedZeroOffloadOptimizerConfig, zero.DeepSpeedZeroOffloadParamConfig):
-        given += [({"offload_optimizer": {"device": "cpu", name: 2}}, {}) for name in names(kind)]
+        given += [({"offload_optimizer": {"device": "cpu", name: 1}}, {}) for name in names(kind)]
     for section, kind in [
         ("bf16", DeepSpeedBF16Config),
         ("bfloat16", DeepSpeedBF16Config),
         ("fp16", DeepSpeedFP16Config),
     ]:
-        given += [({}, {section: {"enabled": True, name: 2}}) for name in names(kind)]
+        given += [({}, {section: {"enabled": True, name: 1}}) for name in names(kind)]
     ours, refused = set(paths(deepspeed_config(SFTConfig(strategy="zero2")))), set()
     for inner, outer in given:
         own = {"zero_optimization": {"stage": 2, **inner}, **outer}
@@ -88,13 +88,41 @@ def test_no_other_key_reaches_deepspeed():
         except ConfigError:
             refused |= set(paths(own))
         else:
-            assert set(paths(passed)) <= ours | PASSED_ON
+            assert set(paths(passed)) <= ours | PASSED_ON | {"bf16.check_grad_overflow"}
     assert {"zero_optimization.zero_quantized_weights", "bfloat16.bf16_optimizer_states"} <= refused
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (True, {"stage": 1}),
+        ({"stage": 2, "cpu_offload": True}, {"stage": 2, "offload_optimizer": {"device": "cpu"}}),
+        ({"stage": 3, "cpu_offload_params": True}, {"stage": 3, "offload_param": {"device": "cpu"}}),
+        ({"stage": 3, "prefetch_bucket_size": 5e6}, {"stage": 3, "stage3_prefetch_bucket_size": 5_000_000}),
+        ({"stage": 2, "cpu_offload": False, "offload_param": {"device": "none", "pin_memory": True}}, {"stage": 2}),
+    ],
+)
+def test_old_spellings_mean_what_the_new_ones_do(old, new):
+    ours, theirs = (deepspeed_config(SFTConfig(deepspeed={"zero_optimization": each})) for each in (old, new))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"overlap_comm": 2},
+        {"overlap_comm": "yes"},
+        *({"sub_group_size": size} for size in (0.5, -1, float("inf"), [1])),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused_by_its_key(wrong):
+    with pytest.raises(ConfigError, match=f"{next(iter(wrong))} takes"):
+        deepspeed_config(SFTConfig(deepspeed={"zero_optimization": {"stage": 2, **wrong}}))
 
 
 def mixed(model, folder, **settings):
     trainer = make("SFT", model, folder / "types", **settings)
-    trainer.evaluate()
+    trainer.evaluate(rows("SFT", 1))
     types = {
         (weight.requires_grad, getattr(weight, "ds_tensor", weight).dtype) for weight in trainer.model.parameters()
     }

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 
 from prefnb.data.config import DataConfig
-from prefnb.distributed.config import DeviceConfig
+from prefnb.distributed.devices import DeviceConfig
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.models.config import ModelConfig
 from prefnb.models.presets import PRESETS

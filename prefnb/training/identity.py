@@ -29,7 +29,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from prefnb.distributed import ranks
-from prefnb.distributed.sharded import whole_parameters
+from prefnb.distributed.zero import whole_parameters
 from prefnb.errors import ConfigError, redact
 from prefnb.models.anatomy import unwrapped
 from prefnb.scoring.tables import digest, tensor_digest

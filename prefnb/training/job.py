@@ -26,7 +26,7 @@ from prefnb.data.sources import reusable
 from prefnb.data.store import prepare, report_overlap
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.accumulation import step_of
-from prefnb.distributed.choosing import check_devices
+from prefnb.distributed.select import check_devices
 from prefnb.distributed.tuning import choose_budget, choose_kernels
 from prefnb.errors import ConfigError
 from prefnb.losses.objective import Objective

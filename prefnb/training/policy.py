@@ -21,9 +21,9 @@ import torch
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.choosing import engine_class, loading
 from prefnb.distributed.engine import Engine, MakeOptimizer
-from prefnb.distributed.sharded import whole_parameters
+from prefnb.distributed.select import loading, start_engine
+from prefnb.distributed.zero import whole_parameters
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import adapt, check_choice
@@ -47,7 +47,6 @@ from prefnb.models.peft import check_trainable, reads_weights
 from prefnb.models.precision import HALF, cast_weights, dtype_name, frozen_dtype, rounding_hooks
 from prefnb.models.presets import PRESETS, ExampleLosses, attached
 from prefnb.models.quantization import is_quantized, quantization_of, quantized_layers, scales_of
-from prefnb.scoring.api import make_scorer
 from prefnb.scoring.tables import digest, structure_digest, tensor_digest, tensor_digests
 from prefnb.training.config import ReferenceConfig, TrainingConfig
 
@@ -127,8 +126,7 @@ class Loaded:
         key = self.model.get_input_embeddings()  # the same before and after an adapter wraps the model
         if earlier := _IN_CHARGE.get(key, lambda: None)():
             earlier.close()
-        scorer = make_scorer(self.model, micro_batch_tokens=self.args.micro_batch_tokens)
-        engine = engine_class(self.args, trains=make_optimizer is not None)(scorer, self.args, make_optimizer, probe)
+        engine = start_engine(self.model, self.args, make_optimizer, probe)
         _IN_CHARGE[key] = ref(engine)
         return engine
 

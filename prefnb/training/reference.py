@@ -23,8 +23,8 @@ from prefnb.data.config import cache_folder
 from prefnb.data.examples import Tokenized
 from prefnb.disk import has_locks, locked, private_folder
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.engine import Engine, Named
-from prefnb.distributed.sharded import whole_parameters
+from prefnb.distributed.engine import Engine, NamedTensors
+from prefnb.distributed.zero import whole_parameters
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import base_only, can_switch_off
 from prefnb.models.loading import load_tokenizer
@@ -342,7 +342,7 @@ class LiveReference:
     def follow(self, share: float) -> None:
         torch._foreach_lerp_(self.copy.copy, self.engine.local_weights(), share)
 
-    def weights(self) -> Named:
+    def weights(self) -> NamedTensors:
         with self.copy.swapped_in():
             yield from ((name, weight.to("cpu", copy=True)) for name, weight in self.engine.weights())
 

@@ -15,7 +15,7 @@ TORCH := torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128
 UNPIN := /^torch==/d
 endif
 
-.PHONY: demo lab test lint notebooks pytest export
+.PHONY: demo lab test lint notebooks pytest export docs
 
 demo: .venv/installed  ## Tune a small model with the DPO recipe
 	$(BIN)/prefnb run dpo
@@ -39,6 +39,9 @@ pytest: .venv/installed-dev
 export: .venv/installed-dev  ## Write prefnb/ from nbs/, and the table of settings from prefnb/
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/write_settings.py
+
+docs: .venv/installed-dev  ## Build the site in _docs/, from the notebooks and the manual
+	$(BIN)/python docs/build_site.py
 
 # torch goes first, so that everything else is resolved against the pinned build.
 .venv/installed: settings.ini constraints.txt

@@ -24,9 +24,9 @@ MODULES = {
     for path in sorted((ROOT / "prefnb").rglob("*.py"))
     if path.name != "_modidx.py"
 }
-# Each may import those before it.
+# Each may import those before it. What a device and a rank are is known early; the engines come later.
 LAYERS = [
-    *["lazy", "errors", "disk", "display", "settings", "testing"],
+    *["lazy", "errors", "disk", "display", "settings", "testing", "distributed.devices", "distributed.ranks"],
     *["data", "models", "scoring", "losses", "callbacks", "distributed", "training", "methods"],
     *["views", "running", "cli", "__main__", "__init__"],
 ]
@@ -51,7 +51,7 @@ def own_imports(module):
 
 
 def test_imports_point_one_way():
-    rank = {name: LAYERS.index(name.partition(".")[0]) for name in MODULES}
+    rank = {name: LAYERS.index(name if name in LAYERS else name.partition(".")[0]) for name in MODULES}
     assert [(name, target) for name in MODULES for target in own_imports(name) if rank[target] > rank[name]] == []
 
 

@@ -116,7 +116,14 @@ def test_token_rewards_are_the_plain_forward_passes(dpo):
 
 
 def test_every_job_can_be_looked_at(tmp_path):
-    labelled = [{"prompt": f"Row {n}?", "completion": f" Answer {n}.", "label": n % 2 == 0} for n in range(4)]
+    labelled = [
+        {
+            "prompt": [{"role": "user", "content": f"Row {n}?"}],
+            "completion": [{"role": "assistant", "content": f"Answer {n}."}],
+            "label": n % 2 == 0,
+        }
+        for n in range(4)
+    ]
     kto = made("KTO", tmp_path, labelled)
     for view in (views.show_data(kto.train_data, TOKENIZER), views.show_token_rewards(kto, count=1)):
         assert re.findall(r"Answer \d", "".join(Page(view.html).texts)) == ["Answer 0"], (

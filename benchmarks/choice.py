@@ -105,7 +105,7 @@ def one_round(model, tokenizer, options, folder):
     trainer = ChoiceTrainer(copy.deepcopy(model), args, options.data, processing_class=tokenizer)
     plain = copy.deepcopy(trainer.model).get_base_model().to(pick_device()).eval()
     rows = trainer.train_data
-    theirs, plain_time = timed(plain_train, plain, list(trainer._steps_ahead(options.steps)))
+    theirs, plain_time = timed(plain_train, plain, list(trainer.batches.ahead(options.steps)))
     _, our_time = timed(trainer.train)
     training = plain_time, our_time, max(abs(a - b) for a, b in zip(theirs, trainer.history["loss"], strict=True))
 

@@ -4,10 +4,8 @@ import functools
 
 import torch
 
+from prefnb import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from prefnb.testing import tiny_model, tiny_tokenizer
-from prefnb.training.dpo import DPOConfig, DPOTrainer
-from prefnb.training.kto import KTOConfig, KTOTrainer
-from prefnb.training.sft import SFTConfig, SFTTrainer
 
 PAIRS = [
     {"prompt": "The sky is", "chosen": " blue.", "rejected": " green, not blue."},

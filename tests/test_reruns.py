@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import prefnb
 from prefnb import Callback, ConfigError, Interrupted
 from prefnb.testing import tiny_model, tiny_tokenizer
-from prefnb.training.identity import code_digest
+from prefnb.training.code_digests import code_digest
 
 SHORT = {"max_steps": 2, "train_rows": 3}
 

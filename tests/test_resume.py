@@ -17,7 +17,7 @@ import prefnb
 from prefnb import Callback, ConfigError, Interrupted
 from prefnb.testing import tiny_model
 from prefnb.training import checkpoints
-from prefnb.training.folders import locked
+from prefnb.training.output import locked
 
 # Ramp-up, a second epoch, rows that span steps, and evaluations: all that a resume could get wrong.
 HARD = {"max_steps": 6, "global_batch_size": 4, "rampup_batch_size": [2, 1, 4], "logging_steps": 2, "eval_steps": 3}
@@ -93,7 +93,7 @@ def test_a_second_interrupt_drops_the_step(llama, unbroken, tmp_path):
     trainer = make("DPO", llama, tmp_path)
 
     def press_twice(*_):
-        if trainer._run.step == 2 and not trainer._loop.signals.caught:
+        if trainer.run.step == 2 and not trainer.signals.caught:
             for _ in range(2):
                 signal.raise_signal(signal.SIGINT)
 
@@ -162,7 +162,7 @@ def test_a_finished_run_is_left_alone(llama, tmp_path):
 
     command().evaluate(rows("DPO", 2, seed=9))
     log, stamp = (tmp_path / "logging.jsonl").read_bytes(), (tmp_path / "checkpoint-4").stat().st_mtime_ns
-    with mock.patch("prefnb.training.loop.Loop.step", side_effect=AssertionError):
+    with mock.patch.object(prefnb.Trainer, "step", side_effect=AssertionError):
         command()
     assert ((tmp_path / "logging.jsonl").read_bytes(), (tmp_path / "checkpoint-4").stat().st_mtime_ns) == (log, stamp)
 

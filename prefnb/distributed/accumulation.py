@@ -139,7 +139,13 @@ def step_of(
     policy = Scores.of(examples, values)
     if not objective.uses_reference:
         return Step(examples, policy, None, whole)
-    return Step(examples, policy, policy.with_logps(policy.logps.detach() if reference is None else reference), whole)
+    frozen = values[:, DIFFERENTIABLE].detach() if reference is None else reference
+    entropy = frozen[:, 1] if frozen.shape[1] > 1 else None
+    return Step(examples, policy, replace(policy.with_logps(frozen[:, 0]), entropy_if_needed=entropy), whole)
+
+
+class ScopeError(Exception):
+    """An objective declared `scope="example"`, but its parts do not add up. No weight has moved."""
 
 
 class StepLoss:
@@ -157,6 +163,7 @@ class StepLoss:
         self.coupled = {part for share in batch.coupled for part in share if part.examples}
         self.gradient: Tensor | None = None  # [T] of the loss, with respect to the coupled examples' log-probs
         self.known_outcome: Outcome | None = None
+        self.adds_up = True
         if len(self.coupled) > 1:
             state = devices.random_state(engine.device)
             self.gradient = self._differentiate(engine.score_plan(batch.coupled, batch.size))
@@ -171,7 +178,7 @@ class StepLoss:
                 self.gradient = self._differentiate(torch.zeros_like(self.scores).index_copy(0, slots, values.detach()))
             loss = (values[:, DIFFERENTIABLE] * self.gradient[slots]).sum()
         elif part.examples:
-            loss = self.objective.function(self._part(part.examples, values, slots)).loss
+            loss = self.objective(self._part(part.examples, values, slots)).loss
         else:
             loss = logps.sum()
         if self.router_weight and self.engine.scorer.aux_loss is not None:
@@ -193,12 +200,11 @@ class StepLoss:
             scores, reference = self._on_cpu(scores)
         scores.requires_grad_()
         if self.objective.scope == "step":
-            outcome = self.objective.function(step_of(examples, self.objective, scores, reference))
+            outcome = self.objective(step_of(examples, self.objective, scores, reference))
         else:
-            owners = sorted({owner for part in self.coupled for owner in part.owners})
-            split = Selection.of(examples, owners, slice(self.objective.trained_answers))
+            split = self._coupled_selection()
             slots = upload(split.slots, scores.device)
-            outcome = self.objective.function(self._part(split.examples, scores[slots], slots))
+            outcome = self.objective(self._part(split.examples, scores[slots], slots))
         weights = self.engine.trained().values() if on_cpu else ()
         gradient, *direct = torch.autograd.grad(outcome.loss, [scores, *weights], allow_unused=True)
         if gradient is None or any(each is not None for each in direct):
@@ -217,11 +223,44 @@ class StepLoss:
         scores = ranks.summed(self.scores) + self.untrained
         router_loss = ranks.summed(self.router_loss) if self.router_weight else self.router_loss
         scores, self.reference, router_loss, norm = self._on_cpu(scores, router_loss, norm)
-        return scores, router_loss, norm
+        self.adds_up = self.objective.scope == "step" or not self.objective.check_scope or self._parts_add_up(scores)
+        return scores, router_loss, norm if self.adds_up else norm * torch.nan  # which drops the update
+
+    def _parts_add_up(self, scores: Tensor) -> bool:
+        """Whether the gradient that was put together from parts is that of the whole step."""
+        examples, plan = self.batch.examples, self.batch.independent
+        parts = [(part.examples, part.slots) for share in plan for part in share if part.examples]
+        if self.coupled:
+            split = self._coupled_selection()
+            parts.append((split.examples, split.slots))
+        if len(parts) < 2:
+            return True
+        scores, trained = scores.clone().requires_grad_(), torch.cat([slots for _, slots in parts])
+        (whole,) = torch.autograd.grad(
+            self.objective(step_of(examples, self.objective, scores, self.reference)).loss, scores
+        )
+        self.whole = step_of(examples, self.objective, scores.detach().index_fill(0, trained, 0), self.reference)
+        summed = torch.zeros_like(whole)
+        for part_examples, slots in parts:
+            values = scores.detach()[slots].requires_grad_()
+            summed[slots] = torch.autograd.grad(self.objective(self._part(part_examples, values, slots)).loss, values)[
+                0
+            ]
+        gap = (summed - whole)[trained].abs().max()
+        return bool(ranks.from_main(lambda: not gap > 1e-4 * whole.abs().max()))
+
+    def _coupled_selection(self) -> Selection:
+        owners = sorted({owner for part in self.coupled for owner in part.owners})
+        return Selection.of(self.batch.examples, owners, slice(self.objective.trained_answers))
 
     @torch.no_grad()
     def outcome(self, scores: Tensor, router_loss: Tensor) -> Outcome:
         """The step's loss and metrics, from what `download` gave."""
+        if not self.adds_up:
+            raise ScopeError(
+                "the loss has scope='example', but is no sum of one term for each example, so it now gets the whole "
+                "step, at the cost of a pass. In place of a mean, divide a sum by step.statistic(...)"
+            )
         step = step_of(self.batch.examples, self.objective, scores, self.reference)
         outcome = self.objective.evaluate(step, self.known_outcome)
         if not self.router_weight:

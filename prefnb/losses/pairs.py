@@ -19,10 +19,10 @@ from torch.nn.functional import logsigmoid
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import ConfigError
-from prefnb.losses.objective import Scope, Step
+from prefnb.losses.objective import Need, Objective, Scope, Step
 from prefnb.scoring.accelerators import upload
 from prefnb.scoring.scores import Scores
-from prefnb.settings import Settings, setting
+from prefnb.settings import setting, settings
 
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 
@@ -47,8 +47,8 @@ def made_up_step(policy: Logps, reference: Logps | None = None, verdicts: Sequen
     return Step(examples, scores(policy, True), None if reference is None else scores(reference, False))
 
 # %% ../../nbs/losses/01_pairs.ipynb #c09
-@dataclass(frozen=True, kw_only=True)
-class PairSettings(Settings):
+@settings
+class PairSettings:
     """The constants that a pair loss may read."""
 
     beta: float = setting(0.1, "Scale of the rewards. Higher keeps the policy nearer to its reference.", above=0)
@@ -120,6 +120,16 @@ class Answers:
         return self._by_token(self._reference.logps)
 
     @property
+    def ids(self) -> Tensor:
+        """[P, L] The scored tokens themselves."""
+        return self._by_token(self._step.policy.ids)
+
+    @property
+    def entropy(self) -> Tensor:
+        """[P, L] The policy's entropy at each token, if the `PairLoss` has `needs=["entropy"]`."""
+        return self._by_token(self._step.policy.entropy)
+
+    @property
     def mask(self) -> Tensor:
         """[P, L] True where `token_logps` holds a token."""
         return self._by_token(torch.ones_like(self._step.policy.logps, dtype=torch.bool))
@@ -159,6 +169,15 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.example)
 
+    def column(self, name: str) -> Any:
+        """A column of the data, with a value for each pair: a tensor `[P]` if it holds numbers, or else a list."""
+        return self.step._column(name, lambda example: example.pair_column(name))
+
+    @property
+    def rows(self) -> Tensor:
+        """[P] Each pair's row in its data set, counted from 0."""
+        return self.step.rows[self.example]
+
     @property
     def margin(self) -> Tensor:
         """[P] The chosen answer's reward minus the rejected one's."""
@@ -177,12 +196,13 @@ class PairLoss:
     function: Callable[[Pairs], Tensor]
     scope: Scope = "step"
     uses_reference: bool = True
+    needs: Sequence[Need] = ()
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ConfigError(f"PairLoss takes a function of Pairs, not {self.function!r}.")
-        if self.scope not in ("step", "example"):
-            raise ConfigError(f"scope must be 'step' or 'example', not {self.scope!r}.")
+        declared = Objective(Tensor, self.uses_reference, self.scope, self.needs)  # which refuses what it does not know
+        object.__setattr__(self, "needs", declared.needs)
 
     def __call__(self, pairs: Pairs) -> Tensor:
         return self.function(pairs)

@@ -18,10 +18,10 @@ from prefnb.data.questions import held_out_rows
 from prefnb.data.shots import word_rows
 from prefnb.data.sources import splits_of
 from prefnb.errors import ConfigError, DataError, notify
+from prefnb.methods.choice import ChoiceConfig
 from prefnb.models.presets import PRESETS, Preset
 from prefnb.running.parameters import as_meant
 from prefnb.running.recipe_data import quietly
-from prefnb.training.choice import ChoiceConfig
 
 _ALL_WEIGHTS = Preset("every weight", 3e-4, 300)
 

@@ -15,8 +15,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from prefnb.training.batches import Batches
-from prefnb.training.metrics import mean_metrics
 
 from prefnb.callbacks.events import Row
 from prefnb.data.config import context_length
@@ -30,8 +28,10 @@ from prefnb.errors import ConfigError, DataError
 from prefnb.losses.choice import choice_objective, choice_scores, gold_and_rival
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting, settings
+from prefnb.training.batches import Batches
 from prefnb.training.config import TrainingConfig
 from prefnb.training.evaluation import Evaluation
+from prefnb.training.metrics import mean_metrics
 from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/methods/03_choice.ipynb #c04

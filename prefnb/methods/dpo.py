@@ -9,7 +9,7 @@ __all__ = ['DPOConfig', 'DPOTrainer']
 from pandas import DataFrame
 
 from prefnb.callbacks.events import Callback
-from prefnb.callbacks.falling import FallingChosen
+from prefnb.callbacks.monitors import FallingChosen
 from prefnb.losses.mixing import PreferenceSettings, preference_objective, rewards
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting, settings

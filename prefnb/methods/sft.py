@@ -6,13 +6,12 @@
 __all__ = ['SFTConfig', 'SFTTrainer']
 
 # %% ../../nbs/methods/00_sft.ipynb #c02
-from prefnb.training.batches import Batches
-
 from prefnb.data.config import SupervisedDataConfig
 from prefnb.data.packing import packs_of
 from prefnb.losses.objective import Objective
 from prefnb.losses.supervised import supervised_objective
 from prefnb.settings import setting, settings
+from prefnb.training.batches import Batches
 from prefnb.training.config import TrainingConfig
 from prefnb.training.trainer import Trainer
 

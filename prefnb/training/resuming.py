@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefnb.training.metrics import storable
-from prefnb.training.state import LoopState
 from torch import Tensor
 
 from prefnb import disk
@@ -27,8 +25,10 @@ from prefnb.errors import ConfigError, notify
 from prefnb.training import checkpoints, output
 from prefnb.training.checkpoints import TABLE, SavedTensors, State
 from prefnb.training.identity import LENGTH, START, Lineage, refuse
+from prefnb.training.metrics import storable
 from prefnb.training.optimizers import learning_rate_at
 from prefnb.training.reference import FixedReference, LiveReference
+from prefnb.training.state import LoopState
 
 # %% ../../nbs/training/14_resuming.ipynb #c04
 def _plain(value: Any) -> Any:

@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 import torch
-from prefnb.training.metrics import Meter
 from torch import Tensor
 
 from prefnb.callbacks.events import Row, Run
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.accumulation import Batch
 from prefnb.errors import ConfigError, did_you_mean
+from prefnb.training.metrics import Meter
 
 _REQUESTS = ("should_log", "should_evaluate", "should_save", "should_stop")
 

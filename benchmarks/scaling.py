@@ -17,7 +17,6 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import sides
 import torch
-from device_check import dialogue
 
 import prefnb
 from prefnb.data.examples import Tokenized
@@ -28,6 +27,16 @@ from prefnb.scoring.tuning import tuned
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "head_dim": 64, "vocab_size": 4096}
+
+
+def dialogue(count):
+    """Pairs with the lengths of hh-rlhf: a mean of 123 tokens in a prompt, and of 43 in an answer."""
+    random = np.random.default_rng(0)
+
+    def text(least, mean):  # the tiny tokenizer gives a token for each digit
+        return "".join(map(str, random.integers(0, 10, least + min(int(random.exponential(mean - least)), 5 * mean))))
+
+    return [{"prompt": text(30, 123), "chosen": text(3, 42), "rejected": text(3, 42)} for _ in range(count)]
 
 
 def since(start):

@@ -110,6 +110,11 @@ class ParallelScorer(Scorer):
                 raise ConfigError(
                     f"{name}_parallel_size={axis.size} cannot be used: this model {why}. Use strategy='zero3' instead."
                 )
+        if self.grid.context.size > 1 and self.is_hybrid:
+            raise ConfigError(
+                "context_parallel_size cannot be used: this model's convolutions or recurrences need a whole text on "
+                "one rank. Use strategy='zero3' instead."
+            )
 
     def run(self, tree: Tree, embedded: Tensor | None = None) -> Tensor:
         """The states `[1, n, d]` that the model makes of this rank's stretch, or of the states `embedded`."""

@@ -156,3 +156,13 @@ def grid_of(args: DeviceConfig) -> Grid:
     """The grid for these settings. Every rank must ask for it."""
     pipeline, context, tensor = args.pipeline_parallel_size, args.context_parallel_size, args.tensor_parallel_size
     return _grid((pipeline, world_size() // (pipeline * context * tensor), context, tensor), dist.group.WORLD)
+
+# %% ../../nbs/distributed/01_ranks.ipynb #c17
+def is_sharded(weight: Tensor) -> bool:
+    """Whether `weight` is empty except during its layer's forward and backward pass."""
+    return hasattr(weight, "ds_id")
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    """The shape of `weight`, sharded or not."""
+    return torch.Size(getattr(weight, "ds_shape", weight.shape))

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.engine import Engine
-from prefnb.distributed.zero import whole_shape
+from prefnb.distributed.ranks import whole_shape
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import notify
 from prefnb.scoring.accelerators import can_compile
@@ -91,7 +91,7 @@ _COMPILE_SECONDS = 60.0
 _TRIAL_TOKENS = 8192
 
 
-def _attention_calls(engine: Engine, examples: Sequence[Tokenized]) -> list[AttentionCall]:
+def attention_calls(engine: Engine, examples: Sequence[Tokenized]) -> list[AttentionCall]:
     """How the layers on this rank attend, from a pass over a few tokens."""
     calls: list[AttentionCall] = []
     short = [Tokenized.of(examples[0].prompt[:8], examples[0].answers[0][:8])]
@@ -105,7 +105,7 @@ def choose_kernels(engine: Engine, examples: Sequence[Tokenized], steps: int) ->
     scorer, device = engine.scorer, engine.device
     if not can_compile(device) or scorer.level != "tree" or engine.model.config.is_encoder_decoder:
         return
-    calls = _attention_calls(engine, examples)
+    calls = attention_calls(engine, examples)
     with patched([(scorer, "micro_batch_tokens", min(scorer.micro_batch_tokens, _TRIAL_TOKENS))]):
         batches = scorer.plan(examples, engine.data_ranks)[0]
     tree = Tree.of([replace(p, asked=p.asked.clip(max=_TRIAL_TOKENS)) for p in paths_of(batches[0].examples)])

@@ -25,7 +25,7 @@ from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.devices import DeviceConfig
 from prefnb.distributed.engine import Engine, Loss, MakeOptimizer, NamedTensors
-from prefnb.distributed.ranks import Grid
+from prefnb.distributed.ranks import Grid, whole_shape
 from prefnb.distributed.zero_config import deepspeed_config, zero_stage
 from prefnb.errors import ConfigError
 from prefnb.scoring.batching import MicroBatch
@@ -80,11 +80,6 @@ def loading_sharded(args: DeviceConfig) -> Iterator[None]:
     finally:
         del switch
         unset_hf_deepspeed_config()
-
-
-def whole_shape(weight: Tensor) -> torch.Size:
-    """The shape of `weight`, sharded or not."""
-    return torch.Size(getattr(weight, "ds_shape", weight.shape))
 
 
 def _shard_of(weight: Tensor) -> Tensor | None:

@@ -18,7 +18,8 @@ from typing import Any
 from torch import nn
 
 from prefnb.distributed import ranks
-from prefnb.distributed.zero import whole_parameters, whole_shape
+from prefnb.distributed.ranks import whole_shape
+from prefnb.distributed.zero import whole_parameters
 from prefnb.errors import ConfigError, redact
 from prefnb.models.anatomy import is_peft, unwrapped
 from prefnb.scoring.tables import digest, tensor_digest

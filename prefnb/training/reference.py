@@ -24,7 +24,8 @@ from prefnb.data.examples import Tokenized
 from prefnb.disk import has_locks, locked, private_folder
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.engine import Engine, NamedTensors
-from prefnb.distributed.zero import whole_parameters, whole_shape
+from prefnb.distributed.ranks import whole_shape
+from prefnb.distributed.zero import whole_parameters
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import base_only, can_switch_off
 from prefnb.models.loading import load_tokenizer

@@ -1,11 +1,11 @@
 """Build nbdev's site in _docs/, from the README, the manual and the notebooks. `make docs` runs this.
 
-nbdev hides exported cells, drops all of a notebook's first cell but its title, and runs cells that import. So the site is
-built from a staged copy in which the source is ordinary code and the title has a cell of its own. No notebook is executed.
+nbdev hides exported cells, drops all of a notebook's first cell but its title, and runs cells that import. So the site
+is built from a staged copy, in which the source is ordinary code and the title has a cell of its own. Nothing is run.
 Arguments, such as `nbs/scoring docs/views.md`, limit the build to the pages whose paths start with them.
 """
 
-import dataclasses
+import ast
 import inspect
 import json
 import pkgutil
@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -42,11 +43,12 @@ QUARTO = {
     "project": {"type": "website"},
     "format": {
         "html": {
-            "theme": {"light": "default", "dark": "darkly"},
+            "code-overflow": "wrap",
+            "fontsize": "15px",
             "toc": True,
             "html-math-method": "mathml",
             "html-table-processing": "none",  # the views bring their own styles
-            "grid": {"body-width": "1000px"},
+            "grid": {"body-width": "1100px"},
         }
     },
     "website": {"navbar": {"search": True}, "page-navigation": True, "sidebar": {"collapse-level": 1}},
@@ -76,6 +78,17 @@ def staged_markdown(text: str) -> str:
     return f"---\n{yaml.safe_dump({'title': title.removeprefix('# ')})}---\n{body}"
 
 
+def staged_code(source: str) -> str:
+    """Make an exported cell an ordinary one, labelled as source. One that only imports is folded away."""
+    directive = re.match(r"#\| ?export[is]?\n", source)
+    if not directive:
+        return source
+    code = source[directive.end() :]
+    only_imports = all(isinstance(line, ast.Import | ast.ImportFrom | ast.If) for line in ast.parse(code).body)
+    fold, summary = ("true", "Imports") if only_imports else ("show", "Source")
+    return f"#| code-fold: {fold}\n#| code-summary: {summary}\n{code}"
+
+
 def staged_notebook(page: Path, pages: list[Path]) -> str:
     notebook = json.loads(page.read_bytes())
     for cell in notebook["cells"]:
@@ -83,7 +96,7 @@ def staged_notebook(page: Path, pages: list[Path]) -> str:
         if cell["cell_type"] == "markdown":
             cell["source"] = relinked(source, page, pages)
         else:
-            cell["source"] = re.sub(r"\A#\| ?export[is]?\n", '#| code-fold: show\n#| code-summary: "Source"\n', source)
+            cell["source"] = staged_code(source)
     first = notebook["cells"][0]
     heading = re.match(r"# .*\n*(>.*\n*)*", first["source"])
     if heading:
@@ -108,9 +121,9 @@ def entry(name: str) -> str:
     elif not (is_class and issubclass(thing, BaseException)):
         lines.append(signature(name, thing))
     lines.append(f"{inspect.getdoc(thing)} [Source](/{notebook})\n")
-    fields = {field.name for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else set()
     for key, member in vars(thing).items() if is_class else ():
-        if key[0] != "_" and key not in fields and callable(getattr(member, "fget", member)) and member.__doc__:
+        is_method = inspect.isfunction(member) or isinstance(member, property | cached_property)
+        if is_method and key[0] != "_" and member.__doc__:
             call = signature(key, member).split("\n")[1] if inspect.isfunction(member) else key
             lines.append(f"`{call}`\n:   {' '.join(member.__doc__.split())}\n")
     return "\n".join(lines)

@@ -103,6 +103,23 @@ def test_the_table_of_settings_is_current():
     assert writer["PAGE"].read_text("utf-8") == writer["page"](), "make export"
 
 
+def test_the_site_has_every_page_and_public_name_and_shows_the_source(tmp_path, monkeypatch):
+    site = runpy.run_path(str(ROOT / "docs" / "build_site.py"))
+    site["stage"](tmp_path)
+    staged = {path.relative_to(tmp_path / "site") for path in tmp_path.rglob("*.ipynb")}
+    assert staged == {
+        path.relative_to(ROOT) for path in ROOT.glob("nbs/**/[!.]*.ipynb") if "/." not in str(path.relative_to(ROOT))
+    }
+    assert len(list(tmp_path.glob("site/docs/*.qmd"))) == len(PAGES) - 1
+    assert not any('"#| export' in (tmp_path / "site" / path).read_text("utf-8") for path in staged)
+    reference = (tmp_path / "site" / "reference.qmd").read_text("utf-8")
+    assert [name for name in prefnb.__all__ if f"#prefnb.{name}" not in reference] == [] and "\nNone " not in reference
+
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="conda-forge quarto"):
+        site["build"](())
+
+
 def examples_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
@@ -144,14 +161,21 @@ def test_the_tour_gives_the_same_result_when_any_cell_is_run_again(tmp_path, mon
     plt.close("all")
 
 
-def test_links_between_pages_lead_somewhere():
+def prose_of(page):
+    if page.suffix == ".md":
+        return page.read_text("utf-8")
+    cells = json.loads(page.read_bytes())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+def test_links_between_pages_and_notebooks_lead_somewhere():
     broken = []
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for page in [*PAGES, *ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", re.sub(r"`.*?`|\$.*?\$", "", prose_of(page))
+        ):
             target = page.parent / path if path else page
-            titles = (
-                re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor and target.is_file() else []
-            )
+            titles = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE) if anchor and target.is_file() else []
             anchors = {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append((page.name, path, anchor))

@@ -78,7 +78,7 @@ def held_out_names(rows: Rows, name: str) -> list[str]:
     return [prefix + name for prefix in _set_prefixes(rows) if prefix + name in known]
 
 # %% ../../nbs/views/03_training.ipynb #c10
-def _draw_curve(ax: "Axes", rows: Rows, name: str, label: str, colour: str | None = None) -> None:
+def _draw_curve(ax: "Axes", rows: Rows, name: str, label: str) -> None:
     import numpy as np
 
     curve = _curve(rows, name)
@@ -86,11 +86,11 @@ def _draw_curve(ax: "Axes", rows: Rows, name: str, label: str, colour: str | Non
     held_out = name.startswith("eval_")
     if held_out or len(steps) <= 40 or name == "learning_rate":
         marker = "o" if (held_out and len(steps) <= 40) or len(steps) == 1 else ""
-        ax.plot(steps, values, label=label, color=colour, marker=marker, markersize=4, linewidth=1.6)
+        ax.plot(steps, values, label=label, marker=marker, markersize=4, linewidth=1.6)
         return
     window = np.ones(len(steps) // 40 * 2 + 1)
     smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(steps)), window, "same")
-    (line,) = ax.plot(steps, smooth, label=label, color=colour, linewidth=1.6)
+    (line,) = ax.plot(steps, smooth, label=label, linewidth=1.6)
     ax.plot(steps, values, color=line.get_color(), alpha=0.25, linewidth=0.8)
 
 
@@ -115,11 +115,15 @@ def plot_metric(history: History, names: str | Sequence[str] = "loss", ax: "Axes
     for name in names:
         _require(name, rows)
     ax = ax or new_axes(size=(5, 3))[0]
+    _, *named_sets = _set_prefixes(rows)
     for name in names:
-        for logged in filter(known.__contains__, (name, *held_out_names(rows, name))):
-            of_set = logged.removesuffix(name).removeprefix("eval_").removesuffix("_")
-            part = f"held out: {of_set}" if of_set else "held out" if logged.startswith("eval_") else "train"
-            _draw_curve(ax, rows, logged, part if len(names) == 1 else logged)
+        for prefix in ["", *named_sets, "eval_"]:
+            if prefix + name in known:
+                of_set = prefix.removeprefix("eval_").removesuffix("_")
+                part = f"held out: {of_set}" if of_set else "held out" if (prefix + name)[:5] == "eval_" else "train"
+                _draw_curve(ax, rows, prefix + name, part if len(names) == 1 else prefix + name)
+            elif len(names) == 1:
+                ax.plot([], [])[0].remove()  # skips a colour, so that a set has the same one in every panel
     add_legend(ax)
     return _finish(ax, ", ".join(names))
 
@@ -265,7 +269,9 @@ def _size(data: Sized | Mapping[str, Sized] | None) -> str:
 
 
 def _weights(model: "nn.Module") -> str:
-    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
+    from prefnb.distributed.ranks import whole_shape  # here, so that curves are drawn without torch
+
+    sizes = [(whole_shape(weight).numel(), weight.requires_grad) for weight in model.parameters()]
     total, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
     return f"{total:,}, " + ("all trained" if trained == total else f"{trained:,} trained ({trained / total:.2%})")
 

@@ -108,7 +108,7 @@ def _new(given: argparse.Namespace) -> int:
 
 
 def _export(given: argparse.Namespace) -> int:
-    from prefnb.models.exporting import export
+    from prefnb.models.saving import export
 
     options = {name: getattr(given, name) for name in ("merge", "dtype", "base_model", "trust_remote_code")}
     print(export(given.run, given.out, **options))

@@ -90,7 +90,7 @@ def test_use_peft_is_trls_lora(base, tmp_path):
     for name in ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save"):
         assert getattr(ours.active_peft_config, name) == getattr(theirs.active_peft_config, name)
     everywhere = make("SFT", base, tmp_path, use_peft=True, lora_r=2, lora_target_modules="all-linear").model
-    assert [tuple(w.shape)[0] for name, w in everywhere.named_parameters() if "lora_A" in name] == [2] * 14
+    assert [len(w) for name, w in everywhere.named_parameters() if "lora_A" in name] == [2] * 14
 
 
 def test_model_init_kwargs_reach_the_model_and_the_record(base, tmp_path):

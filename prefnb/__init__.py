@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from prefnb.methods.kto import KTOTrainer as KTOTrainer
     from prefnb.methods.sft import SFTConfig as SFTConfig
     from prefnb.methods.sft import SFTTrainer as SFTTrainer
-    from prefnb.models.exporting import export as export
     from prefnb.models.loading import load_model as load_model
+    from prefnb.models.saving import export as export
     from prefnb.running.runs import load_runs as load_runs
     from prefnb.scoring.api import score as score
     from prefnb.training.config import TrainingConfig as TrainingConfig

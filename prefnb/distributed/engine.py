@@ -22,7 +22,7 @@ from prefnb.distributed.accumulation import Batch, Plan, StepLoss, plan_step
 from prefnb.distributed.devices import DeviceConfig
 from prefnb.errors import notify
 from prefnb.losses.objective import Objective, Outcome
-from prefnb.models.loading import without_dropout
+from prefnb.models.anatomy import without_dropout
 from prefnb.scoring.accelerators import upload
 from prefnb.scoring.batching import MicroBatch
 from prefnb.scoring.patches import patched

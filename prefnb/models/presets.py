@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from prefnb.models.added_layers import add_biases, add_bottlenecks, add_compacters
 from torch import Tensor
 
 from prefnb.errors import ConfigError, notify
 from prefnb.models import anatomy
+from prefnb.models.added_layers import add_biases, add_bottlenecks, add_compacters
 from prefnb.models.anatomy import Model, is_peft, learns_prompt, matrices, norms, plain_name, required
 from prefnb.models.computed_weights import ExampleLosses, add_mask, add_subspace, choose_mask
 from prefnb.models.config import TOWERS, PeftSettings

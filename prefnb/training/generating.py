@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from prefnb.data.examples import Ids
-from prefnb.models.companions import stop_tokens
+from prefnb.models.saving import stop_tokens
 
 _BATCH = 8
 

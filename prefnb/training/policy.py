@@ -21,34 +21,42 @@ import torch
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
+from prefnb.distributed.choosing import engine_class
 from prefnb.distributed.engine import Engine, MakeOptimizer
-from prefnb.distributed.select import loading, shards_weights, start_engine
+from prefnb.distributed.select import loading
 from prefnb.distributed.zero import whole_parameters
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
+from prefnb.models.adapter_files import BASE, is_checkpoint
 from prefnb.models.adapters import adapt, check_choice
-from prefnb.models.anatomy import tower_modules, unwrapped
-from prefnb.models.checkpoint_files import is_checkpoint
-from prefnb.models.config import LoadingConfig, ModelConfig
-from prefnb.models.describing import Description, untrained_names
+from prefnb.models.anatomy import adapter_dropout, tower_modules, unwrapped, without_dropout
+from prefnb.models.computed_weights import ExampleLosses
+from prefnb.models.config import ModelConfig
 from prefnb.models.loading import (
-    BASE,
     accept_loaded,
-    adapter_dropout,
     added_tokens,
     check_followed,
     is_saved_adapter,
     load_named,
     load_tokenizer,
     located,
-    without_dropout,
 )
-from prefnb.models.peft import check_trainable, reads_weights
-from prefnb.models.precision import HALF, cast_weights, dtype_name, frozen_dtype, rounding_hooks
-from prefnb.models.presets import PRESETS, ExampleLosses, attached
-from prefnb.models.quantization import is_quantized, quantization_of, quantized_layers, scales_of
+from prefnb.models.precision import (
+    HALF,
+    cast_weights,
+    dtype_name,
+    frozen_dtype,
+    is_quantized,
+    quantization_of,
+    quantized_layers,
+    rounding_hooks,
+    scales_of,
+)
+from prefnb.models.presets import PRESETS, attached, check_trainable, reads_weights
+from prefnb.models.saving import Description, untrained_names
+from prefnb.scoring.api import make_scorer
 from prefnb.scoring.tables import digest, structure_digest, tensor_digest, tensor_digests
-from prefnb.training.config import TrainingConfig
+from prefnb.training.config import ReferenceConfig, TrainingConfig
 
 # %% ../../nbs/training/04_policy.ipynb #c05
 def _check_placement(model: Any, args: TrainingConfig) -> None:
@@ -64,7 +72,7 @@ def _check_placement(model: Any, args: TrainingConfig) -> None:
 
 
 def _check_quantizable(args: TrainingConfig) -> None:
-    if shards_weights(args):
+    if zero_stage(args) == 3 or args.tensor_parallel_size * args.pipeline_parallel_size > 1:
         raise ConfigError(
             "A quantised model must be whole on each rank. Use strategy='ddp', 'zero1' or 'zero2', without "
             "tensor_parallel_size and pipeline_parallel_size, or load it without quantisation."
@@ -74,7 +82,7 @@ def _check_quantizable(args: TrainingConfig) -> None:
 _IN_CHARGE: WeakKeyDictionary[Any, Callable[[], Engine | None]] = WeakKeyDictionary()
 
 
-def _quantizes(settings: LoadingConfig) -> bool:
+def _quantizes(settings: ModelConfig) -> bool:
     return settings.load_in_4bit or settings.load_in_8bit or "quantization_config" in (settings.model_init_kwargs or {})
 
 
@@ -87,11 +95,11 @@ class Loaded:
         args: TrainingConfig,
         *,
         dtype: torch.dtype = torch.float32,
-        settings: LoadingConfig | None = None,
+        settings: ModelConfig | None = None,
         needs_weights: bool = False,
     ) -> None:
         self.args, self.needs_weights = args, needs_weights
-        self.settings = settings or LoadingConfig(**args._loading())
+        self.settings = settings or ModelConfig(**args._loading())
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self.model = accept_loaded(source) if self.name is None else self._load(self.name, dtype)
         _check_placement(self.model, args)
@@ -126,7 +134,8 @@ class Loaded:
         key = self.model.get_input_embeddings()  # the same before and after an adapter wraps the model
         if earlier := _IN_CHARGE.get(key, lambda: None)():
             earlier.close()
-        engine = start_engine(self.model, self.args, make_optimizer, probe)
+        scorer = make_scorer(self.model, micro_batch_tokens=self.args.micro_batch_tokens)
+        engine = engine_class(self.args, trains=make_optimizer is not None)(scorer, self.args, make_optimizer, probe)
         _IN_CHARGE[key] = ref(engine)
         return engine
 
@@ -192,7 +201,7 @@ class Policy(Loaded):
         stem = Path(args.output_dir).expanduser() / f"fish-mask-{digest([self.name, *data, args.seed])[:16]}"
         options = {name: getattr(args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
         new_tokens = self._new_tokens()
-        if not shards_weights(args):
+        if zero_stage(args) < 3 and args.tensor_parallel_size * args.pipeline_parallel_size == 1:
             options["new_tokens"] = new_tokens
         self.model = adapt(
             plain, peft_config=self.peft_config, example_losses=example_losses, mask_stem=stem, **options
@@ -243,13 +252,6 @@ class Policy(Loaded):
         self._description = Description(self.model, untrained)  # while the model is whole
         return super().start(probe, make_optimizer)
 
-    def folders(self, ref_model: Any) -> list[str]:
-        """The folders that the run's models came from, the policy's first."""
-        models = [self.name, self.model, self.args.adapter_file, ref_model]
-        names: list[Any] = [getattr(model, "name_or_path", model) for model in models]
-        paths = [Path(name).expanduser() for name in names if name and isinstance(name, str | os.PathLike)]
-        return [located(path) if path.is_dir() else str(path) for path in paths if path.exists()]
-
     def describe(
         self, engine: Engine, tokenizer: Any, about: Mapping[str, Any], previous: Path | None
     ) -> Callable[[Path], None]:
@@ -290,14 +292,14 @@ class Policy(Loaded):
 
 # %% ../../nbs/training/04_policy.ipynb #c14
 @contextmanager
-def training_mode(model: Any, args: TrainingConfig, *, keep_adapter_dropout: bool = True) -> Iterator[None]:
+def training_mode(model: Any, args: TrainingConfig) -> Iterator[None]:
     """Set `model` up for training, and afterwards put it back as it was."""
     with ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.train()
         if args.disable_dropout:
             spared = adapter_dropout(model)
-            if not keep_adapter_dropout:
+            if isinstance(args, ReferenceConfig):
                 if spared and not (args.use_peft and args.lora_dropout == ModelConfig.lora_dropout):
                     notify("the adapter's dropout is off, as it would count as reward; disable_dropout=False keeps it")
                 spared = set()

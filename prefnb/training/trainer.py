@@ -38,9 +38,8 @@ from prefnb.distributed.select import check_devices
 from prefnb.distributed.tuning import choose_budget, choose_kernels, describe
 from prefnb.errors import ConfigError, DataError, Interrupted, notify
 from prefnb.losses.objective import Objective, Step
-from prefnb.models.exporting import export
-from prefnb.models.history import note_stage
-from prefnb.models.saving import save_model
+from prefnb.models.provenance import note_stage
+from prefnb.models.saving import export, save_model
 from prefnb.scoring.api import make_scorer
 from prefnb.scoring.checking import evaluating
 from prefnb.scoring.tuning import tuned

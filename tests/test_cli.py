@@ -18,9 +18,8 @@ from processes import Command, flags, prefnb, save_tiny_model, wait_for, write_r
 
 import prefnb as library
 from prefnb.cli import main
-from prefnb.running.catalogue import Recipe, shipped_recipes
 from prefnb.running.parameters import read_parameters
-from prefnb.running.recipe import configure, shipped
+from prefnb.running.recipe import Recipe, configure, shipped, shipped_recipes
 
 CONFIGS = {"dpo": "DPOConfig", "sft": "SFTConfig", "kto": "KTOConfig", "fewshot": "ChoiceConfig"}
 

@@ -125,7 +125,7 @@ def test_sigterm_reaches_every_kernel_and_waits_for_it(tmp_path):
 
 def test_ranks_under_torchrun_do_not_outlive_it(tmp_path):
     write_recipe(tmp_path / "mine.ipynb", "", SAVE_WHEN_TOLD)
-    boot = "import sys, prefnb.distributed.supervision as s, torch.distributed.run as r; store = s.loopback_store()"
+    boot = "import sys, prefnb.running.launching as s, torch.distributed.run as r; store = s.loopback_store()"
     (tmp_path / "torchrun_on_loopback.py").write_text(
         f"{boot}; r.main([f'--master-port={{store.port}}', *sys.argv[1:]])"
     )

@@ -15,8 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from prefnb import ConfigError, load_runs, views
 from prefnb.cli import main
-from prefnb.running.catalogue import copy_recipe, shipped_recipes
-from prefnb.running.recipe import shipped
+from prefnb.running.recipe import copy_recipe, shipped, shipped_recipes
 
 
 @pytest.fixture(scope="module")

@@ -263,7 +263,7 @@ class Launcher:
         variables["OMP_NUM_THREADS"] = str(max(1, cores // self.options.nproc))
         job = partial(_rank_main, main, self.folder, os.getpid(), variables)
         with disk.temporary_errors():
-            (self.folder / "job").write_bytes(pickle.dumps(sys.path) + pickle.dumps(job))
+            (self.folder / "job").write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps(job))
             (self.folder / "running").touch()
             agent = threading.Thread(target=self._run_agent, args=[self._config()], daemon=True)
         with on_stop_signals(self.signals.append):

@@ -24,9 +24,9 @@ from prefnb import disk
 from prefnb.data.yaml_files import Unquoted
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.running.parameters import TEXT_SETTINGS, Parameter, as_meant, declared_in, guess, resolved
-from prefnb.settings import Settings
+from prefnb.settings import AnyConfig, setting_advice
 
-Config = TypeVar("Config", bound=Settings)
+Config = TypeVar("Config", bound=AnyConfig)
 
 # %% ../../nbs/running/01_recipe.ipynb #c05
 def recipes_folder() -> Path:
@@ -95,7 +95,7 @@ class Recipe:
         )
 
     def read(self, name: str, text: str) -> object:
-        """The value of `-p name text`. A setting's type is known only to `configure`, so in doubt it travels as text."""
+        """The value of `-p name text`. Only `configure` knows a setting's type, so in doubt it travels as text."""
         value, parameter = guess(text), self.declared.get(name)
         is_exact = value is None or str(value) == text
         if name == "output_dir" or (self.config and name in TEXT_SETTINGS and value is not None):
@@ -196,7 +196,7 @@ def configure(config: type[Config], variables: Mapping[str, Any], *, own: Iterab
     known = [*own, *settings]
     for name in _assigned(variables.get("In", ())):
         if name not in known:
-            raise ConfigError(f"This recipe has no parameter {name!r}.{config._advice(name, known)}")
+            raise ConfigError(f"This recipe has no parameter {name!r}.{setting_advice(config, name, known)}")
     hints = typing.get_type_hints(config)
     chosen = [name for name in settings if name in variables and not inspect.ismodule(variables[name])]
     args = config(**{name: as_meant(variables[name], hints[name], name) for name in chosen})

@@ -249,13 +249,13 @@ def summary(runs: "pd.DataFrame") -> View:
     """The settings and the chief numbers of what `load_runs` gave, as a table for a notebook or a terminal."""
     import pandas as pd
 
-    from prefnb.views.history import held_out_names, telling_metrics
+    from prefnb.views.training import held_out_names, main_metrics
 
     records: list[Any] = runs.to_dict("records")
     varied = [name for name in runs.attrs.get("varied", []) if name in runs]
     told_apart = bool(varied) and not runs[varied].astype(str).duplicated().any() and runs.run.str.contains("=").all()
     results = [name for name in runs if f"{name}_low" in runs and f"{name}_high" in runs]
-    numbers = [logged for name in telling_metrics(records) for logged in held_out_names(records, name) or [name]]
+    numbers = [logged for name in main_metrics(records) for logged in held_out_names(records, name) or [name]]
     head = [*([] if told_apart else ["run"]), *varied, "status", *(["step"] if "step" in runs else [])]
     head += [*results, *numbers]
 

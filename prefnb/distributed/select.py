@@ -36,9 +36,9 @@ from prefnb.distributed.tensor import flaw_in_plan
 from prefnb.distributed.zero import ZeroEngine, loading_sharded, start_deepspeed
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
-from prefnb.models.adapter_files import read_adapter
+from prefnb.models.adapter_files import BASE, read_adapter
 from prefnb.models.anatomy import unwrapped
-from prefnb.models.loading import BASE, _adapter_folder, _explained, auto_class, located
+from prefnb.models.loading import adapter_folder, auto_class, loading_errors, located
 from prefnb.models.presets import PRESETS, attached
 from prefnb.scoring.api import make_scorer
 from prefnb.scoring.forward import _stretching
@@ -110,8 +110,8 @@ def architecture_of(source: object, trust_remote_code: bool, revision: str | Non
     if not isinstance(source, str | os.PathLike):
         return None
     name, adapters = located(source), []
-    with _explained(f"The model {name}"), torch.device("meta"):
-        folder = _adapter_folder(name, revision)
+    with loading_errors(f"The model {name}"), torch.device("meta"):
+        folder = adapter_folder(name, revision)
         if folder:
             saved = read_adapter(folder)
             adapters, revision = _adapter(saved.preset, saved.peft_config), None

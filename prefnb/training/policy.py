@@ -21,9 +21,8 @@ import torch
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
-from prefnb.distributed.choosing import engine_class
 from prefnb.distributed.engine import Engine, MakeOptimizer
-from prefnb.distributed.select import loading
+from prefnb.distributed.select import loading, shards_weights, start_engine
 from prefnb.distributed.zero import whole_parameters
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
@@ -54,9 +53,8 @@ from prefnb.models.precision import (
 )
 from prefnb.models.presets import PRESETS, attached, check_trainable, reads_weights
 from prefnb.models.saving import Description, untrained_names
-from prefnb.scoring.api import make_scorer
 from prefnb.scoring.tables import digest, structure_digest, tensor_digest, tensor_digests
-from prefnb.training.config import ReferenceConfig, TrainingConfig
+from prefnb.training.config import TrainingConfig
 
 # %% ../../nbs/training/04_policy.ipynb #c05
 def _check_placement(model: Any, args: TrainingConfig) -> None:
@@ -72,7 +70,7 @@ def _check_placement(model: Any, args: TrainingConfig) -> None:
 
 
 def _check_quantizable(args: TrainingConfig) -> None:
-    if zero_stage(args) == 3 or args.tensor_parallel_size * args.pipeline_parallel_size > 1:
+    if shards_weights(args):
         raise ConfigError(
             "A quantised model must be whole on each rank. Use strategy='ddp', 'zero1' or 'zero2', without "
             "tensor_parallel_size and pipeline_parallel_size, or load it without quantisation."
@@ -134,8 +132,7 @@ class Loaded:
         key = self.model.get_input_embeddings()  # the same before and after an adapter wraps the model
         if earlier := _IN_CHARGE.get(key, lambda: None)():
             earlier.close()
-        scorer = make_scorer(self.model, micro_batch_tokens=self.args.micro_batch_tokens)
-        engine = engine_class(self.args, trains=make_optimizer is not None)(scorer, self.args, make_optimizer, probe)
+        engine = start_engine(self.model, self.args, make_optimizer, probe)
         _IN_CHARGE[key] = ref(engine)
         return engine
 
@@ -201,7 +198,7 @@ class Policy(Loaded):
         stem = Path(args.output_dir).expanduser() / f"fish-mask-{digest([self.name, *data, args.seed])[:16]}"
         options = {name: getattr(args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
         new_tokens = self._new_tokens()
-        if zero_stage(args) < 3 and args.tensor_parallel_size * args.pipeline_parallel_size == 1:
+        if not shards_weights(args):
             options["new_tokens"] = new_tokens
         self.model = adapt(
             plain, peft_config=self.peft_config, example_losses=example_losses, mask_stem=stem, **options
@@ -252,6 +249,13 @@ class Policy(Loaded):
         self._description = Description(self.model, untrained)  # while the model is whole
         return super().start(probe, make_optimizer)
 
+    def folders(self, ref_model: Any) -> list[str]:
+        """The folders that the run's models came from, the policy's first."""
+        models = [self.name, self.model, self.args.adapter_file, ref_model]
+        names: list[Any] = [getattr(model, "name_or_path", model) for model in models]
+        paths = [Path(name).expanduser() for name in names if name and isinstance(name, str | os.PathLike)]
+        return [located(path) if path.is_dir() else str(path) for path in paths if path.exists()]
+
     def describe(
         self, engine: Engine, tokenizer: Any, about: Mapping[str, Any], previous: Path | None
     ) -> Callable[[Path], None]:
@@ -292,14 +296,14 @@ class Policy(Loaded):
 
 # %% ../../nbs/training/04_policy.ipynb #c14
 @contextmanager
-def training_mode(model: Any, args: TrainingConfig) -> Iterator[None]:
+def training_mode(model: Any, args: TrainingConfig, *, keep_adapter_dropout: bool = True) -> Iterator[None]:
     """Set `model` up for training, and afterwards put it back as it was."""
     with ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.train()
         if args.disable_dropout:
             spared = adapter_dropout(model)
-            if isinstance(args, ReferenceConfig):
+            if not keep_adapter_dropout:
                 if spared and not (args.use_peft and args.lora_dropout == ModelConfig.lora_dropout):
                     notify("the adapter's dropout is off, as it would count as reward; disable_dropout=False keeps it")
                 spared = set()

@@ -19,6 +19,7 @@ import prefnb
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]
 MODULES = {
     ".".join(path.relative_to(ROOT / "prefnb").with_suffix("").parts): path
     for path in sorted((ROOT / "prefnb").rglob("*.py"))
@@ -107,9 +108,7 @@ def test_the_site_has_every_page_and_public_name_and_shows_the_source(tmp_path, 
     site = runpy.run_path(str(ROOT / "docs" / "build_site.py"))
     site["stage"](tmp_path)
     staged = {path.relative_to(tmp_path / "site") for path in tmp_path.rglob("*.ipynb")}
-    assert staged == {
-        path.relative_to(ROOT) for path in ROOT.glob("nbs/**/[!.]*.ipynb") if "/." not in str(path.relative_to(ROOT))
-    }
+    assert staged == {path.relative_to(ROOT) for path in NOTEBOOKS}
     assert len(list(tmp_path.glob("site/docs/*.qmd"))) == len(PAGES) - 1
     assert not any('"#| export' in (tmp_path / "site" / path).read_text("utf-8") for path in staged)
     reference = (tmp_path / "site" / "reference.qmd").read_text("utf-8")
@@ -170,7 +169,7 @@ def prose_of(page):
 
 def test_links_between_pages_and_notebooks_lead_somewhere():
     broken = []
-    for page in [*PAGES, *ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
+    for page in [*PAGES, *NOTEBOOKS]:
         for path, anchor in re.findall(
             r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", re.sub(r"`.*?`|\$.*?\$", "", prose_of(page))
         ):

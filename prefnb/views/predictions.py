@@ -126,7 +126,7 @@ def show_token_rewards(
     if examples is trainer.train_dataset and data is not None:
         examples = trainer.train_data
     elif not any(examples is prepared for prepared in [*sets, trainer.train_data]):
-        examples = trainer._prepare(data, "validation")
+        examples = trainer.prepare_data(data, "validation")
     if examples is None:
         raise DataError("The trainer has no eval_dataset, so pass the data to be shown.")
     if rows is None:
@@ -139,7 +139,7 @@ def show_token_rewards(
             raise DataError(f"The data has no row {min(missing)}.")
     if not picked:
         raise DataError("There are no rows to show.")
-    return _show_step(trainer._scored(picked), trainer.processing_class, getattr(trainer.args, "beta", 1.0))
+    return _show_step(trainer.score(picked), trainer.processing_class, getattr(trainer.args, "beta", 1.0))
 
 # %% ../../nbs/views/04_predictions.ipynb #c14
 def _predictions(source: Any, data: object = None) -> Any:

@@ -280,7 +280,7 @@ def trainer_facts(trainer: "Trainer[Any]") -> dict[str, str]:
     """A trainer's model, weights and data, each as a line of text."""
     model = trainer.model
     return {
-        "model": trainer._policy.name or model.config.name_or_path or model.config.model_type,
+        "model": trainer.policy.name or model.config.name_or_path or model.config.model_type,
         "weights": _weights(model),
         "training data": _size(trainer.train_data),
         "evaluation data": _size(trainer.eval_data),
@@ -289,7 +289,7 @@ def trainer_facts(trainer: "Trainer[Any]") -> dict[str, str]:
 # %% ../../nbs/views/03_training.ipynb #c34
 def show_trainer(trainer: "Trainer[Any]") -> View:
     """A trainer's model, data and progress. A trainer that ends a cell shows this."""
-    name, run = type(trainer).__name__, trainer._run
+    name, run = type(trainer).__name__, trainer.run
     about = trainer_facts(trainer) | {
         "step": f"{run.step:,} of {run.max_steps:,}",
         "output_dir": str(trainer.args.output_dir),

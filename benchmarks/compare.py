@@ -87,7 +87,7 @@ def matrix_peak(device, bf16=False):
     """Operations per second in a large square product, by the kernel that prefnb uses."""
     import torch
 
-    from prefnb.scoring.products import product
+    from prefnb.scoring.cpu import product
 
     size = 2048 if device.type == "cpu" else 8192
     x, times = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32), []

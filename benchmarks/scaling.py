@@ -21,9 +21,8 @@ import torch
 import prefnb
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices
-from prefnb.scoring.products import product
+from prefnb.scoring.cpu import product, tuned
 from prefnb.scoring.scorer import Scorer
-from prefnb.scoring.tuning import tuned
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "head_dim": 64, "vocab_size": 4096}

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from prefnb.methods.dpo import DPOTrainer as DPOTrainer
     from prefnb.methods.kto import KTOConfig as KTOConfig
     from prefnb.methods.kto import KTOTrainer as KTOTrainer
+    from prefnb.methods.scoring import score as score
     from prefnb.methods.sft import SFTConfig as SFTConfig
     from prefnb.methods.sft import SFTTrainer as SFTTrainer
     from prefnb.models.loading import load_model as load_model
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from prefnb.running.reports import report_results as report_results
     from prefnb.running.reports import report_setup as report_setup
     from prefnb.running.runs import load_runs as load_runs
-    from prefnb.scoring.api import score as score
     from prefnb.training.config import TrainingConfig as TrainingConfig
     from prefnb.training.trainer import Trainer as Trainer
 else:  # a type checker would take every misspelt name for one that `__getattr__` gives

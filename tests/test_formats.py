@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import prefnb
-from prefnb.scoring.tables import Table, answer_keys
+from prefnb.training.reference_tables import Table, answer_keys
 
 V1 = Path(__file__).parent / "formats" / "v1" / "run"
 ROWS = [{"prompt": f"{n}. The sky is", "chosen": " blue.", "rejected": " green." * n} for n in range(1, 6)]

@@ -20,11 +20,10 @@ from prefnb.data.examples import Tokenized
 from prefnb.distributed.ranks import Axis, Grid
 from prefnb.errors import ConfigError
 from prefnb.scoring.accelerators import upload
-from prefnb.scoring.attention import Style, TreeMask, TreeMasks, tree_attention
+from prefnb.scoring.attention import AttentionOptions, TreeMask, TreeMasks, tree_attention
 from prefnb.scoring.batching import MicroBatch
-from prefnb.scoring.forward import HiddenStates, device_of
+from prefnb.scoring.forward import HiddenStates, device_of, patched, virtual_tokens
 from prefnb.scoring.head import Head
-from prefnb.scoring.patches import learned_roots, patched
 from prefnb.scoring.scorer import Scorer
 from prefnb.scoring.tree import Indices, Path, Tree
 
@@ -58,7 +57,7 @@ class UlyssesMask(TreeMask):
         traded: Tensor = _SeqAllToAll.apply(self.axis.group, states, scatter, gather, 0)
         return traded
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionOptions) -> Tensor:
         copies = self.axis.size // math.gcd(self.axis.size, key.shape[1])
         if copies > 1:
             key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
@@ -105,8 +104,8 @@ class ParallelScorer(Scorer):
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         super().check(probe)
         for name, axis in (("context", self.grid.context), ("pipeline", self.grid.pipeline)):
-            if axis.size > 1 and (self.level != "tree" or learned_roots(self.model)):
-                why = "has a learned prompt" if learned_roots(self.model) else "cannot read a prefix tree"
+            if axis.size > 1 and (self.level != "tree" or virtual_tokens(self.model)):
+                why = "has a learned prompt" if virtual_tokens(self.model) else "cannot read a prefix tree"
                 raise ConfigError(
                     f"{name}_parallel_size={axis.size} cannot be used: this model {why}. Use strategy='zero3' instead."
                 )

@@ -25,7 +25,7 @@ from prefnb.losses.objective import Objective, Outcome
 from prefnb.models.anatomy import without_dropout
 from prefnb.scoring.accelerators import upload
 from prefnb.scoring.batching import MicroBatch
-from prefnb.scoring.patches import patched
+from prefnb.scoring.forward import patched
 from prefnb.scoring.scorer import Scorer
 
 Loss = Callable[[MicroBatch, Tensor], Tensor]  # a micro-batch's scores -> a scalar with its share of the gradient

@@ -27,8 +27,8 @@ from prefnb.distributed.zero_config import deepspeed_config
 from prefnb.errors import ConfigError
 from prefnb.models.anatomy import unwrapped
 from prefnb.scoring.batching import MicroBatch, plan
-from prefnb.scoring.checking import agree, evaluating, tolerance
-from prefnb.scoring.patches import Patches, patched
+from prefnb.scoring.forward import Patches, patched
+from prefnb.scoring.scorer import agree, evaluating, tolerance
 
 # %% ../../nbs/distributed/09_model_parallel.ipynb #c05
 _DIVIDED = (

@@ -20,7 +20,7 @@ from prefnb.distributed.ranks import Axis
 from prefnb.distributed.zero import deepspeed_topology, start_deepspeed
 from prefnb.models.anatomy import unwrapped
 from prefnb.scoring.batching import MicroBatch
-from prefnb.scoring.checking import evaluating
+from prefnb.scoring.scorer import evaluating
 from prefnb.scoring.tree import Tree, paths_of
 
 LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3")

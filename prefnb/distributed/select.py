@@ -40,8 +40,8 @@ from prefnb.models.adapter_files import BASE, read_adapter
 from prefnb.models.anatomy import unwrapped
 from prefnb.models.loading import adapter_folder, auto_class, loading_errors, located
 from prefnb.models.presets import PRESETS, attached
-from prefnb.scoring.api import make_scorer
-from prefnb.scoring.forward import _stretching
+from prefnb.scoring.forward import rope_thresholds
+from prefnb.scoring.seq2seq import make_scorer
 
 TrainingArgs = Any  # a `TrainingConfig`, which is built on this folder and cannot be imported into it
 
@@ -145,7 +145,7 @@ def _model_obstacles(sizes: Sizes, model: PreTrainedModel) -> Iterator[str]:
                 whose = "a tensor rank" if sizes.tensor > 1 else "the model"
                 yield f"context_parallel_size must divide the number of attention heads, and {whose} has {own}"
     tempered = bool(getattr(config, "attn_temperature_tuning", False))
-    if sizes.context * sizes.pipeline > 1 and (_stretching(model) or tempered):
+    if sizes.context * sizes.pipeline > 1 and (rope_thresholds(model) or tempered):
         yield f"this {name} model's attention depends on the length of the text"
 
 # %% ../../nbs/distributed/10_select.ipynb #c12

@@ -22,10 +22,10 @@ from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import notify
 from prefnb.scoring.accelerators import can_compile
 from prefnb.scoring.attention import TreeMask
-from prefnb.scoring.checking import evaluating, failure_of, probe_paths
 from prefnb.scoring.flex import AttentionCall, FlexMask, RecordingMask, attention_seconds, compile_flex
+from prefnb.scoring.forward import patched
 from prefnb.scoring.head import compile_head
-from prefnb.scoring.patches import patched
+from prefnb.scoring.scorer import evaluating, failure_of, probe_paths
 from prefnb.scoring.tree import Tree, paths_of
 
 # %% ../../nbs/distributed/11_tuning.ipynb #c05

@@ -29,8 +29,8 @@ from prefnb.distributed.ranks import Grid, whole_shape
 from prefnb.distributed.zero_config import deepspeed_config, zero_stage
 from prefnb.errors import ConfigError
 from prefnb.scoring.batching import MicroBatch
+from prefnb.scoring.forward import patched
 from prefnb.scoring.head import Head
-from prefnb.scoring.patches import patched
 from prefnb.scoring.scorer import Scorer
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from prefnb.scoring.tree import Indices, common_length
 if TYPE_CHECKING:
     from prefnb.scoring.forward import TreeInputs
 
-Layout = Literal["tree", "rows", "encoder_decoder"]
+_Layout = Literal["tree", "rows", "encoder_decoder"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +29,7 @@ class MicroBatch:
     """What one device scores at once."""
 
     examples: tuple[Tokenized, ...]  # a split example has only some of its answers here, and no verdict
-    slots: Tensor  # for each scored token here, its row in the step's [T, 3]
+    slots: Tensor  # for each scored token here, its row in the step's scores
     owners: tuple[int, ...]  # for each example here, its index in the step
     tokens: int  # the cost that the planner reckoned with
     inputs: "TreeInputs | None" = None  # its tree and masks, if they were built ahead
@@ -42,11 +42,11 @@ class MicroBatch:
 
         return show_tree(self).html
 
-# %% ../../nbs/scoring/02_batching.ipynb #c04
-class _Load:
+# %% ../../nbs/scoring/02_batching.ipynb #c05
+class _Cost:
     """The running cost of a micro-batch whose examples arrive sorted by prompt."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: _Layout) -> None:
         self.layout = layout
         self.distinct = self.prompts = self.rows = self.longest_prompt = self.longest_answer = self.longest_row = 0
         self.prompt = np.zeros(0, np.int32)
@@ -68,7 +68,7 @@ class _Load:
             return self.prompts * self.longest_prompt + self.rows * self.longest_answer
         return self.distinct if self.layout == "tree" else self.rows * self.longest_row
 
-# %% ../../nbs/scoring/02_batching.ipynb #c07
+# %% ../../nbs/scoring/02_batching.ipynb #c08
 @dataclass(frozen=True, eq=False)
 class _Piece:
     """An example, or some of its answers."""
@@ -79,12 +79,12 @@ class _Piece:
 
 
 def _pieces(
-    example: Tokenized, owner: int, first_slot: int, budget: int, layout: Layout, slack: int = 2
+    example: Tokenized, owner: int, first_slot: int, budget: int, layout: _Layout, slack: int = 2
 ) -> list[_Piece]:
     """The example whole, or cut into runs of answers."""
     bounds = first_slot + np.cumsum([0, *map(np.count_nonzero, example.scored)])
     whole = [_Piece(example, owner, np.arange(bounds[0], bounds[-1]))]
-    if len(example.answers) < 2 or _Load(layout).add(example) <= slack * budget:
+    if len(example.answers) < 2 or _Cost(layout).add(example) <= slack * budget:
         return whole
     if layout != "rows" and len(example.prompt) + max(map(len, example.answers)) > budget:
         budget += len(example.prompt)
@@ -95,38 +95,35 @@ def _pieces(
 
     pieces, start, count = [], 0, len(example.answers)
     while start < count:
-        stops = range(start + 2, count + 1)
-        stop = (
-            start
-            + 1
-            + bisect_right(
-                stops, budget, key=lambda stop: _Load(layout).add(part(start, stop)), hi=min(len(stops), budget)
-            )
-        )
+        stops = range(start + 2, count + 1)[:budget]
+        stop = start + 1 + bisect_right(stops, budget, key=lambda stop: _Cost(layout).add(part(start, stop)))
         pieces.append(_Piece(part(start, stop), owner, np.arange(bounds[start], bounds[stop])))
         start = stop
     return pieces if len(pieces) > 1 else whole
 
-# %% ../../nbs/scoring/02_batching.ipynb #c10
-def _fill(pieces: Sequence[_Piece], budget: int, layout: Layout) -> list[tuple[list[_Piece], int]]:
+# %% ../../nbs/scoring/02_batching.ipynb #c11
+def _fill(pieces: Sequence[_Piece], budget: int, layout: _Layout) -> list[tuple[list[_Piece], int]]:
     """Consecutive runs of pieces, each with its cost. A run ends when the next piece would take it over the budget."""
-    runs: list[tuple[list[_Piece], int]] = []
-    load = _Load(layout)
+    runs: list[list[_Piece]] = []
+    costs: list[int] = []
+    counter = _Cost(layout)
     for piece in pieces:
-        if runs and (cost := load.add(piece.example)) <= budget:
-            runs[-1][0].append(piece)
-            runs[-1] = (runs[-1][0], cost)
+        cost = counter.add(piece.example)
+        if runs and cost <= budget:
+            runs[-1].append(piece)
+            costs[-1] = cost
         else:
-            load = _Load(layout)
-            runs.append(([piece], load.add(piece.example)))
-    return runs
+            counter = _Cost(layout)
+            runs.append([piece])
+            costs.append(counter.add(piece.example))
+    return list(zip(runs, costs, strict=True))
 
 
 def _micro_batch(run: Sequence[_Piece], cost: int) -> MicroBatch:
     slots = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *(piece.slots for piece in run)]))
     return MicroBatch(tuple(piece.example for piece in run), slots, tuple(piece.owner for piece in run), cost)
 
-# %% ../../nbs/scoring/02_batching.ipynb #c11
+# %% ../../nbs/scoring/02_batching.ipynb #c12
 def plan(
     examples: Sequence[Tokenized],
     micro_batch_tokens: int,
@@ -137,7 +134,7 @@ def plan(
     slack: int = 2,
 ) -> list[list[MicroBatch]]:
     """For each rank, equally many micro-batches. Together they hold every scored token of the step exactly once."""
-    layout: Layout = "encoder_decoder" if encoder_decoder else "rows" if padded else "tree"
+    layout: _Layout = "encoder_decoder" if encoder_decoder else "rows" if padded else "tree"
     pieces: list[_Piece] = []
     slot = 0
     for owner, example in enumerate(examples):

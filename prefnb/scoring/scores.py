@@ -15,14 +15,14 @@ from torch import Tensor
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import ConfigError
-from prefnb.scoring.accelerators import upload
+from prefnb.scoring.accelerators import upload_all
 
 DIFFERENTIABLE = slice(0, None, 3)  # the columns that have a gradient: log p and the entropy
 
-# %% ../../nbs/scoring/00_scores.ipynb #c04
+# %% ../../nbs/scoring/00_scores.ipynb #c05
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """What a model thinks of the T scored tokens of A answers to E examples, all in input order."""
+    """A model's scores for the T scored tokens of A answers to E examples, all in input order."""
 
     logps: Tensor  # [T] log-probability of each token
     ids: Tensor  # [T] the scored tokens
@@ -37,7 +37,7 @@ class Scores:
 
     @classmethod
     def of(cls, examples: Sequence[Tokenized], values: Tensor) -> "Scores":
-        """From a scorer's `[T, columns]`, or from log-probabilities `[T]` alone."""
+        """Build from a scorer's `[T, columns]`, or from log-probabilities `[T]` alone."""
         lengths = np.array([np.count_nonzero(mask) for example in examples for mask in example.scored], np.int64)
         widths = np.array([len(example.scored) for example in examples], np.int64)
         if lengths.sum() != len(values):
@@ -45,7 +45,7 @@ class Scores:
         owners = [np.repeat(np.arange(len(sizes)), sizes) for sizes in (lengths, widths)]
         scored = [ids[mask] for example in examples for ids, mask in zip(example.answers, example.scored, strict=True)]
         indices = [np.concatenate([lengths[:0], *scored]), *owners, lengths, widths.cumsum() - widths]
-        ids, answer, example, tokens, first = upload(np.concatenate(indices), values.device).split([*map(len, indices)])
+        ids, answer, example, tokens, first = upload_all(indices, values.device)
         if values.ndim == 1:
             logps, top1, log_sum_p2 = values, torch.zeros_like(values), torch.full_like(values, torch.nan)
         else:

@@ -21,7 +21,7 @@ Indices = NDArray[np.int64]
 class NoTree(Exception):
     """The model does something that cannot be done on a prefix tree."""
 
-# %% ../../nbs/scoring/01_tree.ipynb #c04
+# %% ../../nbs/scoring/01_tree.ipynb #c05
 @dataclass(frozen=True, eq=False)
 class Path:
     """A prompt followed by one answer."""
@@ -51,14 +51,14 @@ def paths_of(examples: Sequence[Tokenized]) -> list[Path]:
         if scored.any()
     ]
 
-# %% ../../nbs/scoring/01_tree.ipynb #c08
+# %% ../../nbs/scoring/01_tree.ipynb #c09
 def common_length(a: Ids, b: Ids) -> int:
     """How many tokens two texts share from their start."""
     size = min(len(a), len(b))
     different = np.flatnonzero(a[:size] != b[:size])
     return int(different[0]) if len(different) else size
 
-# %% ../../nbs/scoring/01_tree.ipynb #c09
+# %% ../../nbs/scoring/01_tree.ipynb #c10
 @dataclass(frozen=True, eq=False)
 class Tree:
     """N distinct tokens in depth-first order, and where the T scores are read off."""
@@ -106,5 +106,5 @@ class Tree:
         )
 
     def sees(self, queries: Indices, keys: Indices) -> NDArray[np.bool_]:
-        """`[queries, keys]`: is the key the query itself, or one of its ancestors?"""
+        """`[queries, keys]`: true where the key is the query itself or one of its ancestors."""
         return (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])

@@ -21,7 +21,7 @@ from torch import Tensor
 from prefnb import disk
 from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, DataError, notify
-from prefnb.scoring.tables import digest
+from prefnb.training.reference_tables import digest
 
 FORMAT = 2
 TABLE = "reference.sqlite"

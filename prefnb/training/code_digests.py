@@ -26,8 +26,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
-from prefnb.scoring.tables import digest, tensor_digest
 from prefnb.settings import changed_settings
+from prefnb.training.reference_tables import digest, tensor_digest
 
 # %% ../../nbs/training/10_code_digests.ipynb #c03
 def _package(thing: object) -> str:

@@ -22,9 +22,9 @@ from prefnb.distributed.ranks import whole_shape
 from prefnb.distributed.zero import whole_parameters
 from prefnb.errors import ConfigError, redact
 from prefnb.models.anatomy import is_peft, unwrapped
-from prefnb.scoring.tables import digest, tensor_digest
 from prefnb.training.code_digests import Describer, code_digest, users_code
 from prefnb.training.policy import Loaded
+from prefnb.training.reference_tables import digest, tensor_digest
 
 Facts = dict[str, Any]
 

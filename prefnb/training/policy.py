@@ -53,8 +53,8 @@ from prefnb.models.precision import (
 )
 from prefnb.models.presets import PRESETS, attached, check_trainable, reads_weights
 from prefnb.models.saving import Description, untrained_names
-from prefnb.scoring.tables import digest, structure_digest, tensor_digest, tensor_digests
 from prefnb.training.config import TrainingConfig
+from prefnb.training.reference_tables import digest, structure_digest, tensor_digest, tensor_digests
 
 # %% ../../nbs/training/04_policy.ipynb #c05
 def _check_placement(model: Any, args: TrainingConfig) -> None:

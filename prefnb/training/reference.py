@@ -30,11 +30,11 @@ from prefnb.errors import ConfigError, notify
 from prefnb.models.adapters import base_only, can_switch_off
 from prefnb.models.loading import load_tokenizer
 from prefnb.models.presets import attached
-from prefnb.scoring.checking import evaluating
+from prefnb.scoring.scorer import evaluating
 from prefnb.scoring.scores import DIFFERENTIABLE
-from prefnb.scoring.tables import FORMAT, Table, answer_keys, config_of, digest, structure_of, tensor_digests
 from prefnb.training.failures import score_all
 from prefnb.training.policy import Loaded, Policy
+from prefnb.training.reference_tables import FORMAT, Table, answer_keys, config_of, digest, structure_of, tensor_digests
 
 # %% ../../nbs/training/06_reference.ipynb #c04
 class WeightCopy:

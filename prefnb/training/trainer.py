@@ -40,9 +40,9 @@ from prefnb.errors import ConfigError, DataError, Interrupted, notify
 from prefnb.losses.objective import Objective, Step
 from prefnb.models.provenance import note_stage
 from prefnb.models.saving import export, save_model
-from prefnb.scoring.api import make_scorer
-from prefnb.scoring.checking import evaluating
-from prefnb.scoring.tuning import tuned
+from prefnb.scoring.cpu import tuned
+from prefnb.scoring.scorer import evaluating
+from prefnb.scoring.seq2seq import make_scorer
 from prefnb.training import checkpoints, output
 from prefnb.training.batches import Batches
 from prefnb.training.code_digests import users_code

@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 NO_QUARTO = """make docs needs quarto 1.9 or newer on the PATH. Get it in one of these ways:
   the installer at https://quarto.org/docs/get-started/
   conda install -c conda-forge quarto    (then activate that environment)"""
-FOLDERS = ["data", "scoring", "losses", "models", "training", "methods", "callbacks", "views", "distributed", "running"]
+FOLDERS = "data scoring generation losses models training methods callbacks views distributed running"
 DEEP_NAMES = """
     data.loading.iter_examples data.loading.read_rows data.loading.splits_of running.fewshot.held_out
     running.fewshot.seeds_of running.fewshot.with_suggested_rate running.recipe.configure running.recipe.shipped
@@ -147,7 +147,7 @@ def sections() -> dict[str, list[Path]]:
         "Start": [ROOT / "README.md", ROOT / "nbs/index.ipynb", *sorted(ROOT.glob("nbs/tutorials/*.ipynb"))],
         "Manual": [*manual, *ROOT.glob("CHANGELOG.md")],
         "Source: basics": sorted(ROOT.glob("nbs/[0-9]*.ipynb")),
-        **{f"Source: {folder}": sorted(ROOT.glob(f"nbs/{folder}/*.ipynb")) for folder in FOLDERS},
+        **{f"Source: {folder}": sorted(ROOT.glob(f"nbs/{folder}/*.ipynb")) for folder in FOLDERS.split()},
         "Recipes": sorted(ROOT.glob("nbs/recipes/*.ipynb")),
     }
 

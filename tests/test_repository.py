@@ -28,7 +28,7 @@ MODULES = {
 # Each may import those before it. What a device and a rank are is known early; the engines come later.
 LAYERS = [
     *["lazy", "errors", "disk", "display", "settings", "testing", "distributed.devices", "distributed.ranks"],
-    *["data", "models", "scoring", "losses", "callbacks", "distributed", "training", "methods"],
+    *["data", "models", "scoring", "losses", "callbacks", "distributed", "generation", "training", "methods"],
     *["views", "running", "cli", "__main__", "__init__"],
 ]
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from prefnb.errors import ConfigError, did_you_mean, notify
 from prefnb.models import precision, presets
 from prefnb.models.adapter_files import SavedAdapter, load_tensors, read_adapter
-from prefnb.models.anatomy import Model, is_peft, learns_prompt, plain_name, tower_modules, unwrapped
+from prefnb.models.anatomy import Model, is_peft, learns_prompt, plain_name, tower_weights, unwrapped
 from prefnb.models.computed_weights import ExampleLosses, Formula
 from prefnb.models.config import PeftSettings
 from prefnb.models.merging import can_merge, merge
@@ -181,7 +181,7 @@ def _without_adapter(model: Model, train_regex: str | None) -> Model:
     if train_regex is not None:
         _train_only(model, train_regex)
     else:
-        towers = {weight for module in tower_modules(model) for weight in module.parameters(recurse=False)}
+        towers = tower_weights(model)
         frozen = [name for name, p in model.named_parameters() if not p.requires_grad and p not in towers]
         if not any(p.requires_grad for p in model.parameters()):
             model.requires_grad_(True)

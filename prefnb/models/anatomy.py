@@ -57,6 +57,11 @@ def tower_modules(model: nn.Module) -> set[nn.Module]:
             return {module for tower in towers for module in tower.modules()}
     return set()
 
+
+def tower_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of the `tower_modules`."""
+    return {weight for module in tower_modules(model) for weight in module.parameters(recurse=False)}
+
 # %% ../../nbs/models/00_anatomy.ipynb #c11
 Role = Literal["query", "key_or_value", "attention_out", "feed_forward_in", "feed_forward_out"]
 

@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 
 from prefnb.disk import atomic, locked
 from prefnb.errors import ConfigError
-from prefnb.models.anatomy import Model
+from prefnb.models.anatomy import Model, tower_weights
 
 # %% ../../nbs/models/04_computed_weights.ipynb #c05
 class Formula(nn.Module):
@@ -143,14 +143,15 @@ class Moved(Formula):
 
 
 def add_subspace(model: nn.Module, seed: int, size: int = 20_000) -> None:
-    """Compute every weight of the model from one vector of `size` numbers."""
+    """Compute every weight of the language model from one vector of `size` numbers."""
     weights, generator = dict(model.named_parameters()), torch.Generator().manual_seed(seed)
     subspace = Subspace(size, len(weights), seed).to(next(model.parameters()).device)
     formulas = {
         name: Moved(subspace, index, Fastfood(size, weight.numel(), generator))
         for index, (name, weight) in enumerate(weights.items())
     }
-    compute_weights(model, formulas)
+    towers = tower_weights(model)
+    compute_weights(model, {name: formula for name, formula in formulas.items() if weights[name] not in towers})
     model.add_module("intrinsic", subspace)
 
 # %% ../../nbs/models/04_computed_weights.ipynb #c23

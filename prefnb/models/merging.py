@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor, nn
 
+from prefnb.distributed.ranks import is_sharded
 from prefnb.errors import ConfigError, notify
 from prefnb.models import precision
 from prefnb.models.adapter_files import SavedAdapter, load_tensors
@@ -92,7 +93,7 @@ def merge(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = 
     """
     if not can_merge(record):
         raise ConfigError(f"The {record.name} adapter cannot be merged: the architecture has no place for it.")
-    if precision.is_sharded(record.model):
+    if any(map(is_sharded, record.model.parameters())):
         raise ConfigError("A sharded model cannot be merged in place. Save it with merge=True, and load that.")
     dtype, before = dtype or frozen_dtype(record.model), {}
     if dtype in HALF:
@@ -112,13 +113,16 @@ def merge(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = 
     return model.requires_grad_(True)
 
 # %% ../../nbs/models/07_merging.ipynb #c12
+_HANDLED = ("dtype", "ignore_keys_at_rope_validation")  # by transformers, when it saves
+
+
 def writable(config: T) -> T:
     """A copy of a config, without the values that JSON cannot hold."""
     config = copy.copy(config)
     for name, value in list(vars(config).items()):
         if hasattr(value, "sub_configs"):
             vars(config)[name] = writable(value)
-        elif not (name.startswith("_") or name == "dtype" or hasattr(value, "to_dict")):
+        elif not (name.startswith("_") or name in _HANDLED or hasattr(value, "to_dict")):
             try:
                 json.dumps(value)
             except (TypeError, ValueError):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from prefnb.distributed.ranks import is_sharded
 from prefnb.errors import ConfigError
 from prefnb.models.anatomy import Model, norms, unwrapped
 
@@ -29,17 +30,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def is_sharded(model: nn.Module) -> bool:
-    """Whether some of the model's weights are sharded among ranks."""
-    return not all(weight.numel() for weight in model.parameters())
-
-
 def frozen_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of most of the frozen weights, or of all weights if none is frozen."""
     weights = [weight for weight in model.parameters() if weight.is_floating_point()]
     sizes: Counter[torch.dtype] = Counter()
     for weight in [weight for weight in weights if not weight.requires_grad] or weights:
-        sizes[weight.dtype] += weight.numel() or 1
+        sizes[weight.dtype] += weight.numel() or 1  # a sharded weight is empty
     return sizes.most_common(1)[0][0]
 
 # %% ../../nbs/models/01_precision.ipynb #c08
@@ -54,7 +50,7 @@ class _Rounding:
         if isinstance(layer, nn.Embedding):  # it is cheaper to round the rows that it gives
             return None
         for name, weight in layer._parameters.items():
-            if weight is not None and weight.is_floating_point() and weight.numel():
+            if weight is not None and weight.is_floating_point() and not is_sharded(weight):
                 vars(layer)[name] = weight.to(self.dtype)  # hides the parameter during this call
         if isinstance(layer, nn.Linear) and "weight" in vars(layer):  # T5 casts the input to the parameter's type
             return tuple(x.to(self.dtype) for x in inputs)
@@ -75,14 +71,6 @@ def _remove_rounding(model: nn.Module) -> None:
     for hook in rounding_hooks(model).values():
         for handle in hook.handles:
             handle.remove()
-
-
-def round_last(model: nn.Module) -> None:
-    """Make layers round their weights after every other hook has run, such as one that gathers sharded weights."""
-    hooks = rounding_hooks(model)
-    _remove_rounding(model)
-    for layer, hook in hooks.items():
-        _Rounding(layer, hook.dtype)
 
 
 def _mixed_layers(model: nn.Module, upcast: set[nn.Parameter]) -> set[nn.Module]:

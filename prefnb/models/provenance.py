@@ -18,10 +18,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from prefnb.distributed.ranks import is_sharded
 from prefnb.models.adapter_files import BASE, DESCRIPTION, is_checkpoint, read_json
 from prefnb.models.anatomy import Model, plain_name, unwrapped
 from prefnb.models.config import ModelConfig
-from prefnb.models.precision import dtype_name, frozen_dtype, is_sharded, quantization_of, quantized_layers, scales_of
+from prefnb.models.precision import dtype_name, frozen_dtype, quantization_of, quantized_layers, scales_of
 from prefnb.models.presets import Attached, attached
 
 FACTS = "prefnb.json"
@@ -111,7 +112,7 @@ class Base:
         inner, origin, dtype = unwrapped(model), origin_of(model), frozen_dtype(model)
         name = str(Path(inner.name_or_path).resolve()) if os.path.isdir(inner.name_or_path) else inner.name_or_path
         tensors = base_tensors(model) if tensors is None else tensors
-        whole = not is_sharded(model)
+        whole = not any(map(is_sharded, model.parameters()))
         configs = getattr(model, "peft_config", {}).values()
         revision = origin.base_revision if origin else next((config.revision for config in configs), None)
         return cls(

@@ -35,7 +35,7 @@ from prefnb.models.anatomy import Model, Tokenizer, is_peft, tower_modules, unwr
 from prefnb.models.config import ModelConfig
 from prefnb.models.loading import hushed, is_saved_adapter, load_named, load_tokenizer, located
 from prefnb.models.merging import base_of, can_merge, config_of, merged_copy, writable
-from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype, is_quantized
+from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype, is_quantized, quantization_of
 from prefnb.models.presets import Attached, attached, peft_fields
 from prefnb.models.provenance import FACTS, Base, history_of
 
@@ -152,7 +152,7 @@ _OPENS_WITH = {
     "peft adapter": (
         "from peft import PeftConfig, PeftModel\nfrom transformers import {auto}, GenerationConfig\n\n"
         "config = PeftConfig.from_pretrained(folder)\n"
-        "base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision)\n"
+        "base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision{more})\n"
         "base.generation_config = GenerationConfig.from_pretrained(folder)\n"
         "model = PeftModel.from_pretrained(base, folder)"
     ),
@@ -182,9 +182,12 @@ def _stages(history: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def card_of(facts: Mapping[str, Any], auto: str = "AutoModelForCausalLM") -> str:
-    """The text of `README.md`, for a model that the class `auto` opens."""
-    history, form = facts["history"], facts["saved_as"]
+def card_of(facts: Mapping[str, Any], model: Model) -> str:
+    """The text of `README.md`."""
+    history, form, quantization = facts["history"], facts["saved_as"], quantization_of(model)
+    kind = "Seq2SeqLM" if model.config.is_encoder_decoder else "ImageTextToText" if tower_modules(model) else "CausalLM"
+    more = f", quantization_config={quantization!r}" if quantization else ""
+    example = _OPENS_WITH[form].format(auto=f"AutoModelFor{kind}", more=more)
     library = {"whole model": "transformers", "peft adapter": "peft"}.get(form, "prefnb")
     header = [f"library_name: {library}", "tags: [prefnb]"]
     if history["on_hub"]:
@@ -195,7 +198,7 @@ def card_of(facts: Mapping[str, Any], auto: str = "AutoModelForCausalLM") -> str
     parts = [
         "\n".join(["---", *header, "---", _SIGNATURE]),
         f"# {_code(Path(history['base']).name) if history['base'] else 'A model'}, tuned with prefnb",
-        f"This folder holds a {form}. To open it:\n\n```python\n{_OPENS_WITH[form].format(auto=auto)}\n```",
+        f"This folder holds a {form}. To open it:\n\n```python\n{example}\n```",
         _stages(history),
         *(_table(title, rows) for title, rows in {"Run": run, **tables}.items()),
     ]
@@ -281,8 +284,7 @@ def _stale_in(folder: Path, *, with_tokenizer: bool) -> set[str]:
 def _write_card(draft: Path, folder: Path, facts: dict[str, Any], model: Model) -> None:
     readme = folder / "README.md"
     taken = readme.exists() and _SIGNATURE.encode() not in readme.read_bytes()
-    kind = "Seq2SeqLM" if model.config.is_encoder_decoder else "ImageTextToText" if tower_modules(model) else "CausalLM"
-    (draft / ("MODEL_CARD.md" if taken else "README.md")).write_text(card_of(facts, f"AutoModelFor{kind}"), "utf-8")
+    (draft / ("MODEL_CARD.md" if taken else "README.md")).write_text(card_of(facts, model), "utf-8")
     write_facts(draft, {**facts, "files": sorted([*os.listdir(draft), FACTS])})
 
 
@@ -331,6 +333,8 @@ def save_model(
             _write_adapter(record, tokenizer, draft, folder, dtype)
         write_tokenizer(model, tokenizer, draft)
         _write_card(draft, folder, facts_of(record.model if record else inner, about, form), inner)
+        for weights in draft.rglob("*.safetensors"):  # written as private, though a server may run as another user
+            shutil.copymode(draft / FACTS, weights)
     return folder
 
 # %% ../../nbs/models/11_saving.ipynb #c28
@@ -384,7 +388,7 @@ class Description:
 
 # %% ../../nbs/models/11_saving.ipynb #c31
 _OF_THE_RUN = ("trainer", "base_model", "adapter", "settings", "data_fingerprint", "steps", "run")
-_BEYOND_VLLM = ("modules_to_save", "use_dora", "trainable_token_indices", "lora_bias", "rank_pattern", "alpha_pattern")
+_BEYOND_VLLM = ("modules_to_save", "use_dora", "trainable_token_indices", "lora_bias", "layer_replication")
 
 
 def _obstacle_for_vllm(record: Attached) -> str | None:
@@ -393,6 +397,8 @@ def _obstacle_for_vllm(record: Attached) -> str | None:
         return "it is not LoRA"
     if record.also_trained or fields["bias"] != "none":
         return "it trains weights of the base"
+    if (fields["rank_pattern"] or fields["alpha_pattern"]) and not fields["target_parameters"]:  # experts always do
+        return "its layers have scales of their own"
     return next((f"it has {name}" for name in _BEYOND_VLLM if fields[name]), None)
 
 # %% ../../nbs/models/11_saving.ipynb #c32

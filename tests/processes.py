@@ -1,6 +1,7 @@
 """Real `prefnb` processes for tests. Every wait is for a condition, with a limit that only a hang can reach."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -102,6 +103,16 @@ def write_recipe(path, parameters, *cells):
 
 def flags(**parameters):
     return [part for name, value in parameters.items() for part in ("-p", name, str(value))]
+
+
+def run_here(*arguments, status=0):
+    """Run a command in this process and its current folder, which spares a start of Python. Returns what it printed."""
+    from prefnb.cli import main
+
+    with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
+        ended = main(list(map(str, arguments)))
+    assert ended == status, said.getvalue()
+    return said.getvalue()
 
 
 def save_tiny_model(folder):

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import errno
 import io
 import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
-from processes import Command, flags, prefnb, save_tiny_model, wait_for, write_recipe
+from processes import Command, flags, prefnb, run_here, save_tiny_model, wait_for, write_recipe
 
 import prefnb as library
 from prefnb.cli import main
@@ -24,21 +27,31 @@ from prefnb.running.recipe import Recipe, configure, shipped, shipped_recipes
 CONFIGS = {"dpo": "DPOConfig", "sft": "SFTConfig", "kto": "KTOConfig", "fewshot": "ChoiceConfig"}
 
 
-def test_parameters_arrive_as_meant_in_this_interpreter(tmp_path):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_parameters_arrive_as_meant_in_this_interpreter(tmp_path, monkeypatch):
     awkward = """--- "{it}" isn't \\n $(ls) <script>alert(1)</script> 蓝\nsecond line"""
     expected = {"a": 1e-5, "b": None, "c": False, "d": ["sigmoid", "ipo"], "e": awkward, "f": {"x": [1]}, "g": -0.5}
     expected |= {"raw": "12", "filed": 3e-4, "name": "007.10", "octal": 100, "word": "no", "nested": {"a": [1e-5, "1"]}}
+    expected |= {"train_data": ["2024.10", "2025"], "eval_data": [{"prompt": "1.10", "completion": "no"}]}
     values = f"{{name: globals()[name] for name in {list(expected)}}}"
     cell = f"import json, sys\njson.dump([sys.executable, {values}], open('got', 'w'))"
-    declared = "a = b = c = d = e = f = g = raw = filed = octal = nested = 0\nname: str = 'x'\nword = 'a'"
+    declared = "a = b = c = d = e = f = g = raw = filed = octal = nested = 0\ntrain_data = eval_data = None\n"
+    declared += "name: str = 'x'\nword = 'a'"
     write_recipe(tmp_path / "mine.ipynb", declared, cell, "print(e)")
-    (tmp_path / "params.yaml").write_text("filed: 3e-4\na: overridden\noctal: 0100\nword: no\nnested: {a: [1e-5, '1']}")
+    lines = ["filed: 3e-4", "a: overridden", "octal: 0100", "word: no", "nested: {a: [1e-5, '1']}"]
+    (tmp_path / "params.yaml").write_text("\n".join([*lines, "eval_data: [{prompt: 1.10, completion: no}]"]))
     given = flags(
         a="1e-5", b="None", c="false", d="[sigmoid, ipo]", e=awkward, f='{"x": [1]}', g="-5e-1", name="007.10"
     )
 
+    given += flags(train_data="[2024.10, 2025]")
     arguments = ["run", "mine.ipynb", *given, "-r", "raw", "12", "-f", "params.yaml", "-p", "output_dir", "out {x}"]
-    said = prefnb(*arguments, cwd=tmp_path, env={"PATH": "/nowhere"})
+    monkeypatch.setenv("PATH", "/nowhere")
+    said = run_here(*arguments)
 
     assert json.loads((tmp_path / "got").read_text()) == [sys.executable, expected]
     assert awkward in said
@@ -46,34 +59,34 @@ def test_parameters_arrive_as_meant_in_this_interpreter(tmp_path):
     assert "蓝" in page and "<script>alert" not in page
 
 
-def test_a_native_crash_keeps_its_cause_and_no_secret(tmp_path, monkeypatch, capsys):
+def test_a_native_crash_keeps_its_cause_and_no_secret(capsys):
     crash = """
 import os
-print(data, hub_token)
+print(data, hub_token, api_key, flush=True)
 os.write(2, (f"{hub_token} is the " + "cause\\n" + "".join(f"frame #{n}: f()\\n" for n in range(99))).encode())
 os.kill(os.getpid(), 9)
 """
-    monkeypatch.chdir(tmp_path)
-    write_recipe("mine.ipynb", "data = hub_token = options = None", crash)
+    write_recipe("mine.ipynb", "data = hub_token = options = None\napi_key = 'INTHECELL'", crash)
     given = flags(data="http://ann:OPENSESAME@127.0.0.1/a.csv", hub_token="MADEUPTOKEN", options='{"password": "Zq"}')
     assert main(["run", "mine.ipynb", *given]) == 1
     said = "".join(capsys.readouterr())
     assert said.splitlines()[-2] == "*** is the cause" and "killed by signal 9" in said.splitlines()[-1]
     kept = {path.name: path.read_text() for path in Path("runs/mine").iterdir()}
     assert json.loads(kept["run.json"])["status"] == "failed" and "frame #98" in kept["crash.log"]
-    assert not [word for word in ("OPENSESAME", "MADEUPTOKEN", "Zq") if word in "".join([said, *kept.values()])]
+    assert not [
+        word for word in ("OPENSESAME", "MADEUPTOKEN", "Zq", "INTHECELL") if word in "".join([said, *kept.values()])
+    ]
 
     assert main(["run", "runs/mine/mine.unfinished.ipynb", *flags(output_dir="again")]) == 1
     assert "Give it again" in capsys.readouterr().err
 
 
-def test_a_stalled_terminal_delays_nothing_and_no_report_is_lost(tmp_path, monkeypatch):
+def test_a_stalled_terminal_delays_nothing_and_no_report_is_lost():
     class Stalled(io.StringIO):
         def write(self, text):
             wait_for(Path("reached").exists, "the last cell")
             return super().write(text)
 
-    monkeypatch.chdir(tmp_path)
     write_recipe("mine.ipynb", "word = ''", "for n in range(20): print(word, n, flush=True)", "open('reached', 'w')")
     with contextlib.redirect_stdout(Stalled()) as terminal:
         assert main(["run", "mine.ipynb", *flags(word="first")]) == 0
@@ -99,6 +112,7 @@ def test_a_stalled_terminal_delays_nothing_and_no_report_is_lost(tmp_path, monke
         ("max_steps", "0100", 100),
         ("shuffle", "off", False),
         ("answer_choices", "[true, 1.10, null]", ("true", "1.10", "null")),
+        ("answer_choices", "[0, 1]", ("0", "1")),
         ("columns", "{prompt: 01, label: null}", {"prompt": "01", "label": None}),
     ],
 )
@@ -118,7 +132,7 @@ def test_a_busy_folder_is_left_alone_and_a_killed_run_leaves_nothing(tmp_path):
     write_recipe(tmp_path / "mine.ipynb", "who = ''", wait, "open('went on', 'w')")
     with Command("run", "mine.ipynb", *flags(who="first"), cwd=tmp_path) as first:
         first.until_it_says("at work first")  # so output is live: the cell has not ended
-        assert "Another run" in prefnb("run", "mine.ipynb", *flags(who="second"), cwd=tmp_path, status=1)
+        assert "Another run" in run_here("run", "mine.ipynb", *flags(who="second"), status=1)
         assert not any("second" in path.read_text() for path in (tmp_path / "runs/mine").iterdir())
         assert len(first.family()) == 3
         first.process.kill()
@@ -147,7 +161,7 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
     rows.write_text("old")
     folder = tmp_path / "runs/mine-sweep"
 
-    assert "1 of 2 runs failed: beta=0.1" in prefnb(*command, cwd=tmp_path, status=1)
+    assert "1 of 2 runs failed: beta=0.1" in run_here(*command, status=1)
     runs = library.load_runs(folder)
     assert runs.beta.tolist() == [0.1, 0.5] and runs.status.tolist() == ["failed", "finished"]
     assert runs.error[0] == "AssertionError: diverged" and runs.loss[1] == 1.0
@@ -156,15 +170,14 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
     assert (folder / unquote(re.search(r'href="([^"]*)">finished<', page)[1])).samefile(folder / "beta=0.5/mine.html")
 
     (tmp_path / "mended").touch()
-    prefnb(*command, cwd=tmp_path)
+    run_here(*command)
     assert (tmp_path / "calls").read_text().split() == ["0.1", "0.5", "0.1"]
     assert library.load_runs(folder).loss.tolist() == [0.2, 1.0]
     assert "AssertionError: diverged" not in (folder / "sweep.html").read_text()
 
     rows.write_text("new")
     (tmp_path / "mended").unlink()
-    with contextlib.chdir(tmp_path):
-        assert main([*command[:4], "0.1", *command[5:]]) == 1
+    run_here(*command[:4], "0.1", *command[5:], status=1)
     runs = library.load_runs(folder)
     assert runs.status.tolist() == ["stale", "stale"] and "loss" not in runs
 
@@ -180,6 +193,13 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
         ("run mine.ipynb -p rate 1 -r rate 2", "given twice"),
         ("run mine.ipynb -p rate " + "[" * 99 + "]" * 99, "nested over"),
         ("run mine.ipynb -p output_dir .", "overwrite the recipe"),
+        ("run mine.ipynb -p output_dir ''", "output_dir is blank"),
+        ("run mine.ipynb -f twice.yaml", "'rate' is given twice"),
+        ("run dpo -f blank.yaml", "train_data is blank"),
+        ("run mine.ipynb -p output_dir mine", "run.json was not written by prefnb"),
+        ("run mine.ipynb --rate 2", "There is no flag --rate"),
+        ("run mine.ipynb --nproc 2 --rate=2", "nor torchrun takes --rate."),
+        ("sweep mine.ipynb -g rate 1,2 -p rate 1", "also given a fixed value"),
         ("export missing out", "missing"),
         ("run mine.ipynb --nproc 0", "at least 1"),
         ("run mine.ipynb --nproc many", "Cannot start --nproc many"),
@@ -189,14 +209,47 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
         ("inspect notes.txt --columns question", "--columns takes JSON"),
     ],
 )
-def test_a_slip_is_one_line_and_makes_nothing(tmp_path, monkeypatch, capsys, arguments, message):
-    monkeypatch.chdir(tmp_path)
+def test_a_slip_is_one_line_and_makes_nothing(tmp_path, arguments, message):
     write_recipe("mine.ipynb", "rate = 1")
-    Path("notes.txt").write_text("notes")
-    assert main(arguments.split()) == 1
-    [line] = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.ipynb", "notes.txt"]
+    Path("mine").mkdir()
+    files = {"notes.txt": "notes", "twice.yaml": "rate: 1\nrate: 2", "blank.yaml": "train_data:", "mine/run.json": "{}"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    before = sorted(tmp_path.rglob("*"))
+    [line] = run_here(*shlex.split(arguments), status=1).splitlines()
+    assert message in line and sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "arguments", ["run", "run dpo -p beta", "train", "convert a", "inspect a --row b", "new a b c"]
+)
+def test_a_command_that_cannot_be_parsed_has_status_2(arguments):
+    assert "--help" in run_here(*arguments.split(), status=2)
+
+
+@pytest.mark.parametrize("arguments", ["", "-h", "--version", "run -h", "sweep --help", "export -h", "new -h"])
+def test_help_and_version_have_status_0(arguments):
+    assert "prefnb" in run_here(*arguments.split())
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_recipe("mine.ipynb", "")
+    monkeypatch.setattr("jupyter_client.connect.write_connection_file", no_room)
+    assert "set TMPDIR" in run_here("run", "mine.ipynb", status=1)
+    monkeypatch.setattr("tempfile.mkdtemp", no_room)
+    assert "set TMPDIR" in run_here("run", "mine.ipynb", "--nproc", 2, status=1)
+
+
+def test_a_hub_name_is_looked_up_but_never_the_words_of_a_row(monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.repo_info", lambda name, **_: asked.append(name) or SimpleNamespace(sha="abc"))
+    write_recipe("mine.ipynb", "train_data = eval_data = None")
+    run_here("run", "mine.ipynb", *flags(train_data='[{"completion": "Private"}]', eval_data="made-up/set"))
+    assert asked == ["made-up/set"]
+    assert json.loads(Path("runs/mine/run.json").read_text())["inputs"] == {"made-up/set": "abc"}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -209,32 +262,18 @@ def test_help_gives_every_parameter_with_its_meaning(capsys, name):
         assert lines[place + 1].startswith(" " * 6), f"{parameter} has no meaning"
 
 
-def test_inspect_and_convert(tmp_path, capsys):
+def test_inspect_and_convert(tmp_path):
     model = save_tiny_model(tmp_path / "model")
-    assert (
-        main(["inspect", shipped("dpo-eval.jsonl"), "--model", str(model), "--row", "2", *flags(max_length=512)]) == 0
-    )
-    assert "Who wrote Hamlet?" in capsys.readouterr().out
+    said = run_here("inspect", shipped("dpo-eval.jsonl"), "--model", model, "--row", 2, *flags(max_length=512))
+    assert "Who wrote Hamlet?" in said
 
-    (table := tmp_path / "pairs.csv").write_text("q,good,bad\nЧто?,Because.,No.\n", encoding="cp1251")
-    assert (
-        main(
-            [
-                "convert",
-                str(table),
-                str(tmp_path / "out.jsonl"),
-                "--encoding=cp1251",
-                "--columns",
-                "{prompt: q, chosen: good, rejected: bad}",
-            ]
-        )
-        == 0
-    )
-    assert json.loads((tmp_path / "out.jsonl").read_text()) == {
-        "prompt": "Что?",
-        "chosen": "Because.",
-        "rejected": "No.",
-    }
+    Path("pairs.csv").write_text("q,good,bad,topic\nЧто?,Because.,No.,why\n", encoding="cp1251")
+    command = ["convert", "pairs.csv", "--encoding=cp1251", "--columns", "{prompt: q, chosen: good, rejected: bad}"]
+    run_here(*command, "out.jsonl")
+    run_here(*command, "all.jsonl", "--keep-columns")
+    pair = {"prompt": "Что?", "chosen": "Because.", "rejected": "No."}
+    assert json.loads(Path("out.jsonl").read_text()) == pair
+    assert json.loads(Path("all.jsonl").read_text()) == pair | {"topic": "why"}
 
 
 def test_the_wheel_holds_the_recipes_and_finds_them(tmp_path):

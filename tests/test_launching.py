@@ -5,10 +5,11 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from processes import Command, flags, is_alive, logged, save_tiny_model, wait_for, write_recipe
+from processes import Command, flags, is_alive, logged, run_here, save_tiny_model, wait_for, write_recipe
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -59,28 +60,23 @@ def train(tmp_path_factory):
     return train
 
 
-def assert_same_as_one_process(folder, train):
-    train(alone := folder.with_name("alone"))
+@pytest.fixture(scope="module")
+def alone(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    train(folder)
+    return folder
+
+
+def assert_same_as_one_process(folder, alone):
     for name in ("loss", "grad_norm", "eval_loss"):
         assert_close(logged(folder, name), logged(alone, name), rtol=1e-5, atol=1e-5)
     assert_close(*(load_file(each / "model/model.safetensors") for each in (folder, alone)), rtol=1e-5, atol=1e-5)
 
 
-def test_two_launchers_train_together_as_two_machines(tmp_path, train):
+def test_two_launchers_train_together_as_two_machines(tmp_path, train, alone):
     given = flags(model=train.model, max_new_tokens=2, **SETTINGS)
-    command = [
-        "run",
-        "dpo",
-        *given,
-        "--nproc",
-        1,
-        "--nnodes",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
+    machines = ["--nproc", 1, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = ["run", "dpo", *given, *machines]
     with (
         Command(*command, "--node-rank", 0, cwd=tmp_path) as first,
         Command(*command, "--node_rank=1", cwd=tmp_path) as second,
@@ -89,7 +85,7 @@ def test_two_launchers_train_together_as_two_machines(tmp_path, train):
         assert "Finished" in first.ends_with(0)
         assert "step 1/" not in second.ends_with(0)
     assert [path.name for path in (tmp_path / "runs/dpo").glob("*.ipynb")] == ["dpo.ipynb"]
-    assert_same_as_one_process(tmp_path / "runs/dpo", train)
+    assert_same_as_one_process(tmp_path / "runs/dpo", alone)
 
 
 def test_only_loopback_listens_and_the_first_failure_ends_a_deaf_rank(tmp_path):
@@ -115,7 +111,7 @@ while not os.path.exists("go"):
 
 def test_sigterm_reaches_every_kernel_and_waits_for_it(tmp_path):
     write_recipe(tmp_path / "mine.ipynb", "", SAVE_WHEN_TOLD)
-    with Command("run", "mine.ipynb", "--nproc", 2, cwd=tmp_path) as run:
+    with Command("run", "--max-restarts=3", "mine.ipynb", "--nproc", 2, cwd=tmp_path) as run:
         run.until(lambda: both(tmp_path, "ready"), "both ranks were ready")
         run.family()
         run.process.terminate()
@@ -163,16 +159,18 @@ raise RuntimeError("Connection closed by peer")
     assert said.count("Rank 1 of 2 failed") == 1 and "killed by signal 9" in said and "Connection closed" not in said
 
 
-def test_launch_trains_shows_progress_and_returns_the_main_result(tmp_path, train, capsys):
+def test_launch_trains_shows_progress_and_returns_the_main_result(tmp_path, train, alone, capsys):
     history = launch(train, nproc=2, args=[str(tmp_path / "together")])
     assert capsys.readouterr().err.count("step 2/3") == 1
     assert history.loss.dropna().tolist() == [loss for _, loss in logged(tmp_path / "together", "loss")]
-    assert_same_as_one_process(tmp_path / "together", train)
+    assert_same_as_one_process(tmp_path / "together", alone)
 
 
 def test_an_interrupted_launch_lets_ranks_save_and_leaves_no_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, ranks, sockets = set(psutil.Process().children(recursive=True)), [], set()
+
+    open_before = listening([psutil.Process()])
 
     def interrupt():
         wait_for(lambda: both(tmp_path, "ready"), "both ranks")
@@ -185,3 +183,50 @@ def test_an_interrupted_launch_lets_ranks_save_and_leaves_no_process(tmp_path, m
         launch(exec, args=[f"import subprocess; subprocess.Popen(['sleep', '900']){SAVE_WHEN_TOLD}", {}])
     assert both(tmp_path, "saved") and len(ranks) == 4 and not any(map(is_alive, ranks)) and sockets == {"127.0.0.1"}
     assert launch(time.time, nproc=1) > 0  # and it can be called again
+    assert not listening([psutil.Process()]) - open_before
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_interrupt_does_not_wait(tmp_path, monkeypatch, caplog):
+    def interrupt_twice():
+        wait_for(Path("ready").exists, "the rank")
+        os.kill(os.getpid(), signal.SIGINT)
+        wait_for(lambda: "interrupt again" in caplog.text, "the notice")
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def deaf():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        Path("ready").touch()
+        time.sleep(9000)
+
+    monkeypatch.chdir(tmp_path)
+    threading.Thread(target=interrupt_twice, daemon=True).start()
+    with pytest.raises(Interrupted):
+        launch(deaf, nproc=1)
+
+
+def test_launch_names_a_native_crash_and_leaves_this_process_as_it_was(monkeypatch):
+    def crash():
+        if os.environ["RANK"] == "1":
+            os.write(2, f"{os.environ['GLOO_SOCKET_IFNAME']} is the cause\n".encode() + b"frame #1: f()\n" * 99)
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(900)
+
+    for name in ("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(RuntimeError, match=r"Rank 1 of 2 failed.\n\nlo0? is the cause\nThe process was killed"):
+        launch(crash)
+    assert not {"GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS", "RANK"} & os.environ.keys()
+
+
+def test_a_sweep_starts_ranks_for_each_point_and_restarts_a_failed_one(tmp_path, monkeypatch):
+    cell = """
+import os
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+print(x, attempt, file=open("calls", "a"), flush=True)
+assert x == 1 or attempt == "1"
+"""
+    monkeypatch.chdir(tmp_path)
+    write_recipe("mine.ipynb", "x = 0", cell)
+    run_here("sweep", "mine.ipynb", "-g", "x", "1,2", "--nproc", 1, "--max-restarts", 1, "--master-port", free_port())
+    assert Path("calls").read_text().splitlines() == ["1 0", "2 0", "2 1"]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import logging
 import math
 import re
 import shutil
@@ -167,6 +168,7 @@ def test_recipes_on_other_data_and_settings(tmp_path, model, name, data, paramet
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "fewshot"])
 def test_samples_0_quotes_no_row_and_cells_can_run_twice(tmp_path, model, monkeypatch, capsys, caplog, name):
     shown = []
+    monkeypatch.setattr(logging.getLogger("prefnb"), "filters", [])
     monkeypatch.setattr("IPython.display.display", lambda *views, **_: shown.extend(views))
     rows = [{"prompt": f"Private {n}?", "chosen": " Private yes.", "rejected": " Private no."} for n in range(12)]
     if name == "fewshot":
@@ -189,7 +191,8 @@ def test_samples_0_quotes_no_row_and_cells_can_run_twice(tmp_path, model, monkey
     labels = [text.get_text() for number in plt.get_fignums() for text in plt.figure(number).findobj(Text)]
     plt.close("all")
     text = "\n".join([*capsys.readouterr(), caplog.text, *pages, *labels])
-    assert "95% interval" in text and not re.findall(".*Private.*", text)
+    assert "95% interval" in text and "rows.jsonl, line" in text
+    assert re.findall(".*Private.*", text) == []
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,13 @@ from prefnb.data.loading import read_rows
 from prefnb.data.questions import held_out_rows
 from prefnb.data.shots import word_rows
 from prefnb.data.sources import reusable, splits_of
+from prefnb.data.template_files import load_templates
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.methods.choice import ChoiceConfig
 from prefnb.models.presets import PRESETS, Preset
 from prefnb.running.parameters import as_meant
 from prefnb.running.recipe import shipped
-from prefnb.running.recipe_data import check_given, quietly
+from prefnb.running.recipe_data import check_given, quietly, set_quoting
 
 _ALL_WEIGHTS = Preset("every weight", 3e-4, 300)
 
@@ -68,9 +69,9 @@ def seeds_of(seeds: object, args: ChoiceConfig) -> list[int]:
 # %% ../../nbs/running/03_fewshot.ipynb #c13
 def _questions(rows: Sequence[Row], args: ChoiceConfig) -> list[bytes]:
     """For each row, a digest of what it asks and offers in its first wording."""
-    asked = {}
+    asked, templates = {}, [] if args.template is None else load_templates(args.template, args.answer_choices)
     with quietly():
-        for wording in reversed(word_rows(rows, args._templates(), replace(args, on_bad_row="skip"))):
+        for wording in reversed(word_rows(rows, templates, replace(args, on_bad_row="skip"))):
             example = wording.example
             asked[example.origin] = " ".join(str([example.prompt, sorted(map(str, example.answers))]).lower().split())
     return [hashlib.sha256(ascii(asked.get(row.origin, row.origin)).encode()).digest() for row in rows]
@@ -92,10 +93,11 @@ def held_out(source: object, args: ChoiceConfig, most: int = 200) -> tuple[Any, 
 
 # %% ../../nbs/running/03_fewshot.ipynb #c17
 def choose_rows(
-    train_data: object, eval_data: object, test_data: object, args: ChoiceConfig, hold_out: int
+    train_data: object, eval_data: object, test_data: object, args: ChoiceConfig, *, hold_out: int, samples: int
 ) -> tuple[Any, Any, Any]:
     """The rows to train on, to evaluate on and to predict. With no `train_data`, the shipped messages."""
     check_given(train_data=train_data, eval_data=eval_data, test_data=test_data)
+    set_quoting(samples != 0)
     if train_data is None:
         train_data, eval_data = shipped("fewshot-train.jsonl"), eval_data or shipped("fewshot-eval.jsonl")
     elif eval_data is None and "{seed}" in str(train_data):

@@ -9,6 +9,7 @@ __all__ = ['RecipeData', 'choose_data']
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -21,7 +22,7 @@ from prefnb.data.files import Row
 from prefnb.data.loading import Reading, iter_examples
 from prefnb.data.questions import held_out_rows, question_groups
 from prefnb.data.sources import name_of, reusable, splits_of
-from prefnb.distributed.zero_config import zero_stage
+from prefnb.distributed.select import shards_weights
 from prefnb.errors import ConfigError, notify
 from prefnb.running.recipe import shipped
 from prefnb.training.config import TrainingConfig
@@ -100,10 +101,22 @@ def _split(source: object, args: TrainingConfig, hold_out: int | None) -> tuple[
     return train, evaluation
 
 # %% ../../nbs/running/02_recipe_data.ipynb #c07
-def _is_sharded(args: TrainingConfig) -> bool:
-    return zero_stage(args) == 3 or args.tensor_parallel_size * args.pipeline_parallel_size > 1
+_QUOTED = r"""'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)"""  # a long one may be cut before its end
+_NAMES = rf"\b(?:field|columns?|template|sheet)[ =][\[{{]?(?:(?:{_QUOTED})(?:, )?)+"
+_NAMES_OR_QUOTED = re.compile(rf"(?i)({_NAMES})|(?<!\w)(?:{_QUOTED})")
 
 
+def _without_quotations(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _NAMES_OR_QUOTED.sub(lambda found: found[1] or "'...'", record.getMessage()), ()
+    return True
+
+
+def set_quoting(is_allowed: bool) -> None:
+    """Set whether notices may quote rows."""
+    logger = logging.getLogger("prefnb")
+    (logger.removeFilter if is_allowed else logger.addFilter)(_without_quotations)
+
+# %% ../../nbs/running/02_recipe_data.ipynb #c10
 def _prompts(train: object, evaluation: object, args: TrainingConfig, count: int) -> list[Example]:
     """The first `count` different prompts, of the held-out rows if there are any."""
     if isinstance(evaluation, Mapping) and "validation" not in splits_of(evaluation):  # named sets
@@ -119,7 +132,7 @@ def check_given(**sources: object) -> None:
         if isinstance(source, str | list | dict) and not (source.strip() if isinstance(source, str) else source):
             raise ConfigError(f"{name} is blank. Name your data, or leave the parameter out.")
 
-# %% ../../nbs/running/02_recipe_data.ipynb #c08
+# %% ../../nbs/running/02_recipe_data.ipynb #c11
 @dataclass(frozen=True)
 class RecipeData:
     """What a recipe trains on, evaluates on, and shows."""
@@ -152,8 +165,9 @@ def choose_data(
 ) -> RecipeData:
     """Choose a recipe's data. With no `train_data`, it is the set that is shipped for the recipe named `default`."""
     check_given(train_data=train_data, eval_data=eval_data)
+    set_quoting(samples != 0)
     if samples is None:
-        samples = 0 if _is_sharded(args) else 4
+        samples = 0 if shards_weights(args) else 4
     for name, value in (("hold_out", 0 if hold_out is None else hold_out), ("samples", samples)):
         if type(value) is not int or value < 0:
             raise ConfigError(f"{name} is a number of rows, from 0. It cannot be {value!r}.")

@@ -49,7 +49,7 @@ def report_setup(trainer: "Trainer[Any]") -> None:
 
     setup, device = trainer_facts(trainer), devices.pick_device()
     name = getattr(torch.get_device_module(device.type), "get_device_name", lambda: platform.machine())()
-    setup["device"] = f"{device.type} ({name}), {str(trainer.args._precision(device)).removeprefix('torch.')}"
+    setup["device"] = f"{device.type} ({name}), {str(trainer.precision).removeprefix('torch.')}"
     text = "\n".join(f"{name}: {value}" for name, value in setup.items())
     _display(View(card("", facts(setup)), text), "setup", setup)
 

@@ -24,7 +24,7 @@ import numpy as np
 from prefnb.data.config import PackingOrder, SupervisedDataConfig
 from prefnb.data.encoding import tokenizer_from
 from prefnb.data.packing import pack, packs_of
-from prefnb.data.store import prepare
+from prefnb.data.preparing import prepare
 
 WORDS = "the of and to in is that it for on with as was by at from this be are or have not but what all one".split()  # noqa: SIM905
 

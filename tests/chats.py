@@ -8,7 +8,7 @@ from pathlib import Path
 
 import prefnb
 from prefnb.data.config import DataConfig
-from prefnb.data.tokenizing import Tokenizing
+from prefnb.data.tokenizing import ExampleTokenizer
 from prefnb.testing import tiny_tokenizer
 
 OTHERS, OWN = "SYSTEM|USER|RESULT", "THOUGHT|REMARK|REPLY"
@@ -92,7 +92,7 @@ def check_template(name, chats=4):
     """
     tokenizer, draw = marker_tokenizer(), random.Random(name)
     tokenizer.chat_template = stock_templates()[name]
-    tokenize = Tokenizing(tokenizer, DataConfig(max_length=None))
+    tokenize = ExampleTokenizer(tokenizer, DataConfig(max_length=None))
     check_chat(tokenize, tokenizer, [m for m in generated_chat(draw, reasoning=0, tools=0) if m["role"] != "system"])
     for _ in range(chats - 1):
         try:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prefnb.data.module import DataModule
-from prefnb.data.packing import _best_fit, _first_fit, pack
+from prefnb.data.packing import pack
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_model, tiny_tokenizer
 
@@ -35,9 +35,16 @@ def test_the_fast_rules_are_the_textbook_rules():
     for _ in range(300):
         size = draw.randint(2, 60)
         lengths = [draw.randint(1, draw.choice([size, size // 2])) for _ in range(draw.randint(1, 60))]
-        assert _first_fit(lengths, size) == textbook(lengths, size, lambda fitting, _: fitting[0])
-        best = textbook(lengths, size, lambda fitting, rooms: min(fitting, key=rooms.__getitem__))
-        assert sorted(np.bincount(_best_fit(lengths, size), lengths)) == sorted(np.bincount(best, lengths))
+        for order, choose in [
+            ("first_fit_decreasing", lambda fitting, _: fitting[0]),
+            ("best_fit_decreasing", lambda fitting, rooms: min(fitting, key=rooms.__getitem__)),
+        ]:
+            falling = sorted(lengths, reverse=True)
+            expected = np.bincount(textbook(falling, size, choose), falling)
+            assert sorted(np.bincount(pack(lengths, size, order).placed, lengths)) == sorted(expected)
+        order = np.random.RandomState(0).permutation(len(lengths))
+        first_fit = textbook(np.take(lengths, order), size, lambda fitting, _: fitting[0])
+        assert pack(lengths, size, "first_fit_shuffle").placed[order].tolist() == first_fit
 
 
 @pytest.mark.parametrize("order", ["best_fit_decreasing", "first_fit_decreasing", "first_fit_shuffle"])

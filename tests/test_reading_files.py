@@ -3,11 +3,11 @@
 import bz2
 import csv
 import datetime
-import errno
 import gzip
 import io
 import json
 import lzma
+import os
 import random
 import tracemalloc
 
@@ -19,10 +19,13 @@ import pyarrow.parquet
 import pytest
 from xopen import xopen
 
-from prefnb.data import files, loading
-from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, source_fingerprint
-from prefnb.data.sources import reusable, splits_of
+from prefnb.data import sources
+from prefnb.data.config import DataConfig
+from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, splits_of
+from prefnb.data.preparing import prepare
+from prefnb.data.sources import reusable
 from prefnb.errors import ConfigError, DataError
+from prefnb.testing import tiny_tokenizer
 
 PAIRS = [
     {"prompt": "Which café, then?", "chosen": " “Le Procope”; it is old.", "rejected": 'Any "café",\nreally.'},
@@ -46,6 +49,10 @@ def table(rows, separator=",", **options):
 
 def texts(examples):
     return [{"prompt": each.prompt, "chosen": each.answers[0], "rejected": each.answers[1]} for each in examples]
+
+
+def cache_key(source):
+    return prepare(source, tiny_tokenizer(), DataConfig(), job="score", quiet=True).key
 
 
 @pytest.fixture
@@ -214,7 +221,7 @@ def test_joined_tables_follow_each_header(header, save):
 def test_a_late_quotation_mark_in_a_tsv_joins_no_rows(save, monkeypatch):
     path = save("a.tsv", "prompt\tcompletion\n" + "q\ta\n" * 300 + 'q\t"Hi\nq\ta\nq\tit is 5"\n')
     assert len(load_examples(path)) == 303
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(sources, "SAMPLE_BYTES", 1000)
     with pytest.raises(DataError, match="line 302: these are 3 rows"):
         load_examples(path)
 
@@ -229,8 +236,8 @@ def test_every_json_that_pandas_writes(orient, save):
 
 @pytest.mark.parametrize("form", ["{}", '{{"version": 1, "data": {}}}'])
 def test_json_larger_than_a_row_may_be_is_streamed(form, save, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1000)
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(sources, "SAMPLE_BYTES", 200)
     for indent in (None, 1):
         text = form.format(json.dumps(PAIRS * 20, indent=indent))
         assert texts(load_examples(save("a.json", text))) == PAIRS * 20
@@ -283,9 +290,9 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(tmp_path, save, caplog):
     (tmp_path / "data" / "shards").symlink_to(tmp_path / "elsewhere")
     assert texts(load_examples(tmp_path / "data")) == PAIRS * 4
     assert "no known format: sample.jsonl, train-4.jsonl.lz4." in caplog.text
-    before = source_fingerprint(tmp_path / "data")
+    before = cache_key(tmp_path / "data")
     save("elsewhere/train-0.jsonl", jsonl(PAIRS[::-1]))
-    assert source_fingerprint(tmp_path / "data") != before
+    assert cache_key(tmp_path / "data") != before
 
 
 def test_a_glob_keeps_its_order_and_its_splits(tmp_path, save):
@@ -309,12 +316,12 @@ def test_a_class_label_means_what_its_name_says(tmp_path):
         encoded.to_parquet(tmp_path / "a.parquet")
         for source in (encoded, encoded.to_iterable_dataset(), tmp_path / "a.parquet"):
             assert load_examples(source) == load_examples(rows)
-    assert source_fingerprint(encoded) != source_fingerprint(encoded.cast_column("label", datasets.Value("int64")))
+    assert cache_key(encoded) != cache_key(encoded.cast_column("label", datasets.Value("int64")))
 
 
 @pytest.mark.parametrize("start", [b'{"text": "a"}\n{"text": "', b'[{"text": "a"},\n{"text": "', b"text\n"])
 def test_a_huge_row_is_refused_before_it_is_unpacked(start, save, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_BYTES", 8 << 20)
+    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 8 << 20)
     # Ten gigabytes, and then damage: reading to the end would give another error.
     bomb = gzip.compress(start) + gzip.compress(b"x" * (1 << 22)) * 2500 + b"not a gzip"
     with pytest.raises(DataError, match=r"(line|row) 2: the row is over 64 MiB"):
@@ -343,8 +350,8 @@ def test_nesting_is_limited_in_every_source(save):
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "array.jsonl", "rows.csv"])
 def test_reading_streams(name, save, monkeypatch):
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 1 << 14)
-    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1 << 16)
+    monkeypatch.setattr(sources, "SAMPLE_BYTES", 1 << 14)
+    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 1 << 16)
     load_examples(save(name, WRITERS[name](PAIRS * 500)))  # imports are not counted
     path = save(name, WRITERS[name]([{"text": f"{number} " + "word " * 400} for number in range(2500)]))
     tracemalloc.start()
@@ -465,19 +472,11 @@ def test_what_is_no_source_is_refused(source):
         load_examples(source)
 
 
-def test_fingerprints_follow_content_alone(save):
-    changed = [*PAIRS[:2], PAIRS[2] | {"chosen": "Na"}]
-    names = iter("abc")
-    for make in [
-        lambda rows: save(f"{next(names)}.jsonl", jsonl(rows)),
-        list,
-        pd.DataFrame,
-        datasets.Dataset.from_list,
-        load_examples,
-    ]:
-        assert source_fingerprint(make(PAIRS)) == source_fingerprint(make(PAIRS)) != source_fingerprint(make(changed))
-    with pytest.raises(DataError, match="iterator"):
-        source_fingerprint(iter(PAIRS))
+def test_cache_keys_follow_content_alone(save):
+    changed, names = [*PAIRS[:2], PAIRS[2] | {"chosen": "Na"}], iter("abc")
+    in_memory = [list, iter, pd.DataFrame, datasets.Dataset.from_list, load_examples]
+    for make in [lambda rows: save(f"{next(names)}.jsonl", jsonl(rows)), *in_memory]:
+        assert cache_key(make(PAIRS)) == cache_key(make(PAIRS)) != cache_key(make(changed))
 
 
 def test_raw_rows_need_no_layout(save):
@@ -487,7 +486,7 @@ def test_raw_rows_need_no_layout(save):
         list(read_rows(path))
 
 
-def test_convert_writes_whole_files_or_nothing(tmp_path, save, capsys, monkeypatch):
+def test_convert_writes_whole_files_or_nothing(tmp_path, save, capsys):
     source, out = save("rows.txt", table(PAIRS, ";").replace("prompt", "Question")), tmp_path / "rows.jsonl"
     assert convert(source, out, {"prompt": "question"}) == 3 and out.read_text("utf-8") == jsonl(PAIRS)
     assert convert(out, "-") == 3 and capsys.readouterr().out == jsonl(PAIRS)
@@ -497,13 +496,9 @@ def test_convert_writes_whole_files_or_nothing(tmp_path, save, capsys, monkeypat
         convert(PAIRS * 100 + TORN, out)
     with pytest.raises(ConfigError, match="JSONL"):
         convert(out, tmp_path / "rows.csv")
-
-    def full(examples, file):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(loading, "_write", full)
-    with pytest.raises(OSError, match="could not be written: No space"):
-        convert(source, out)
+    if os.path.exists("/dev/full"):
+        with pytest.raises(OSError, match="could not be written: No space"):
+            convert(source, "/dev/full")
     assert out.read_text("utf-8") == jsonl(PAIRS)
     assert sorted(each.name for each in tmp_path.iterdir()) == [".rows.jsonl.prefnb", "new", "rows.jsonl", "rows.txt"]
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 
 from prefnb.data.examples import Example, TokenIds
-from prefnb.data.implicit_prompts import split_texts
 from prefnb.data.layouts import canonical
 from prefnb.data.loading import convert, load_examples
 from prefnb.data.questions import held_out_rows, question_groups
+from prefnb.data.readers import split_texts
 from prefnb.errors import ConfigError, DataError
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 
 import prefnb
-from prefnb.data import store as stores
-from prefnb.data.config import DataConfig, SupervisedDataConfig
-from prefnb.data.inspecting import PreferenceDataConfig, inspect
-from prefnb.data.storage import TokenStore
-from prefnb.data.store import prepare, report_overlap
+from prefnb.data.config import DataConfig, PreferenceDataConfig, SupervisedDataConfig
+from prefnb.data.inspecting import inspect
+from prefnb.data.preparing import prepare, report_overlap
+from prefnb.data.store import TokenStore
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_tokenizer
 
@@ -35,19 +34,9 @@ def config(tmp_path):
     return SupervisedDataConfig(cache_dir=tmp_path / "cache")
 
 
-@pytest.fixture
-def builds(monkeypatch, tmp_path):
-    """Counts the stores that are written, by any process."""
-    tally, write = tmp_path / "builds", stores.write_store
-    tally.touch()
-
-    def counting(*args):
-        with open(tally, "a") as file:
-            file.write(".")
-        write(*args)
-
-    monkeypatch.setattr(stores, "write_store", counting)
-    return lambda: tally.stat().st_size
+def builds(cache):
+    """When each store in the cache was written."""
+    return [path.stat().st_mtime_ns for path in Path(cache).rglob("manifest.json")]
 
 
 def jsonl(path, rows):
@@ -75,7 +64,7 @@ def test_a_later_version_is_refused(tmp_path):
         TokenStore(manifest.parent)
 
 
-def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, builds, caplog):
+def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, caplog):
     rows = [SKY, SKY, "{broken", SKY | {"rejected": " blue."}, SKY | {"prompt": "<|im_start|>"}]
     path = jsonl(tmp_path / "pairs.jsonl", [*rows, SKY | {"chosen": " blue" * 30}])
     config = DataConfig(max_length=16, on_bad_row="skip", cache_dir=tmp_path)
@@ -83,8 +72,8 @@ def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, bui
     for _ in range(2):
         caplog.clear()
         assert len(prepare(path, tokenizer, config, job="dpo")) == 5
-        heard.append(caplog.messages)
-    assert heard[0] == heard[1] and builds() == 1 and len(heard[0]) == 6
+        heard.append((caplog.messages, builds(tmp_path)))
+    assert heard[0] == heard[1] and len(caplog.messages) == 6
     for words, line in [
         ("without the chat template", 1),
         ("earlier row", 2),
@@ -93,7 +82,7 @@ def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, bui
         ("special", 5),
         ("cut to", 6),
     ]:
-        assert any(words in message and f"pairs.jsonl, line {line}" in message for message in heard[0])
+        assert any(words in message and f"pairs.jsonl, line {line}" in message for message in caplog.messages)
 
     skipping = prepare(path, tokenizer, replace(config, on_long_row="skip"), job="dpo")
     assert len(skipping) == 4 and skipping.report.counts["too_long"] == 1
@@ -103,12 +92,12 @@ def test_every_finding_is_reported_again_from_the_cache(tmp_path, tokenizer, bui
         prepare(path, tokenizer, replace(config, on_long_row="skip", max_length=2), job="dpo")
 
 
-def test_the_key_is_content(tmp_path, tokenizer, config, builds):
+def test_the_key_is_content(tmp_path, tokenizer, config):
     path = jsonl(tmp_path / "a.jsonl", sums(3))
     first = prepare(path, tokenizer, config, job="sft")
     copy = shutil.copy(path, tmp_path / "b.jsonl")
     moved = prepare(copy, tiny_tokenizer(), replace(config, seed=1, dataset_num_proc=2), job="sft", split="train")
-    assert builds() == 1 and moved[2].origin == f"{copy}, line 3"
+    assert moved.folder == first.folder and moved[2].origin == f"{copy}, line 3"
 
     times = path.stat()
     path.write_text(path.read_text().replace("two", "six"))
@@ -172,34 +161,37 @@ def test_workers_give_the_same_store_and_the_same_errors(tmp_path, tokenizer, co
 
 
 @forks
-def test_processes_that_ask_at_once_build_once(tokenizer, config, builds):
+def test_processes_that_ask_at_once_build_once(tokenizer, config):
     context = multiprocessing.get_context("fork")
-    start = context.Barrier(3)
+    start, seen = context.Barrier(3), context.SimpleQueue()
 
     def ask():
         start.wait()
         assert len(prepare(sums(300), tokenizer, config, job="sft")) == 300
+        seen.put(builds(config.cache_dir))
 
     processes = [context.Process(target=ask) for _ in range(3)]
     for process in processes:
         process.start()
     for process in processes:
         process.join(120)
-    assert [process.exitcode for process in processes] == [0, 0, 0] and builds() == 1
+    assert [process.exitcode for process in processes] == [0, 0, 0]
+    assert [seen.get() for _ in processes] == [builds(config.cache_dir)] * 3
 
 
 @forks
 def test_a_killed_build_blocks_nobody_and_leaves_nothing_stale(tokenizer, config):
     config = replace(config, dataset_num_proc=2)
 
-    def die_halfway():
-        def dying(examples):
-            yield next(examples)
-            os.kill(os.getpid(), signal.SIGKILL)
+    class Fatal(list):
+        def __iter__(self):
+            for number, row in enumerate(super().__iter__()):
+                if number == 290 and list(Path(config.cache_dir).rglob("tokens.bin")):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                yield row
 
-        write = stores.write_store
-        stores.write_store = lambda folder, examples, *more: write(folder, dying(examples), *more)
-        prepare(sums(300), tokenizer, config, job="sft")
+    def die_halfway():
+        prepare(Fatal(sums(300)), tokenizer, config, job="sft")
 
     process = multiprocessing.get_context("fork").Process(target=die_halfway)
     process.start()
@@ -228,13 +220,13 @@ def test_jobs_reshape_rows_and_say_so(tokenizer, caplog):
     assert all(words in caplog.text for words in ("a good and a bad", "best answer only", "labelled bad"))
 
 
-def test_inspect_shows_what_the_trainer_gets(tmp_path, tokenizer, builds):
+def test_inspect_shows_what_the_trainer_gets(tmp_path, tokenizer):
     path = jsonl(tmp_path / "pairs.jsonl", [SKY | {"note": "x"}, SKY | {"prompt": "The grass is\x1b[2J"}])
     page = str(inspect(path, tokenizer, row=1, cache_dir=tmp_path))
     assert "2 rows" in page and "Columns not used: note" in page and "\x1b" not in page
     assert "--- chosen\nThe grass is\\x1b[2J⟦ blue.<|im_end|>⟧" in page
     prepare(path, tokenizer, PreferenceDataConfig(cache_dir=tmp_path), job="dpo", split="train")
-    assert builds() == 1
+    assert len(builds(tmp_path)) == 1
     assert "lower bound 1" in str(inspect(sums(3), tokenizer, packed_sequence_size=64))
     for wrong in [{"job": "dop"}, {"row": 2}, {"packed_sequence_size": 64}, {"max_lenght": 5}]:
         with pytest.raises(ConfigError):

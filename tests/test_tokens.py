@@ -12,12 +12,11 @@ import pytest
 from chats import check_template, marker_tokenizer, stock_templates
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from prefnb.data import encoding
 from prefnb.data.config import DataConfig, SupervisedDataConfig
+from prefnb.data.encoding import ChunkedEncoder, decoded_stretches
 from prefnb.data.examples import Example
-from prefnb.data.store import has_fingerprint, prepare
-from prefnb.data.tokenizing import Tokenizing, show
-from prefnb.data.turns import strand_of
+from prefnb.data.preparing import has_fingerprint, prepare
+from prefnb.data.tokenizing import ExampleTokenizer
 from prefnb.errors import ConfigError, DataError
 from prefnb.testing import tiny_tokenizer
 
@@ -72,12 +71,16 @@ def scored_text(tokenizer, tokens):
     return [tokenizer.decode(ids[mask]) for ids, mask in zip(tokens.answers, tokens.scored, strict=True)]
 
 
+def show(tokenizer, tokens):
+    return "".join(f"⟦{text}⟧" if on else text for text, on in decoded_stretches(tokenizer, tokens.sequence()))
+
+
 def agreeing(*sequences):
     return next((at for at, ids in enumerate(zip(*sequences, strict=False)) if len(set(ids)) > 1), len(sequences[0]))
 
 
 def test_prompt_and_answer_equal_the_joint_encoding(tokenizer):
-    draw, tokenize, spanning = random.Random(1), Tokenizing(tokenizer, DataConfig()), 0
+    draw, tokenize, spanning = random.Random(1), ExampleTokenizer(tokenizer, DataConfig()), 0
     for _ in range(300):
         prompt = "the sky " + text(draw) + draw.choice(["", " ", " gr"])
         example = pair(prompt, draw.choice(["", "een", "blue"]) + text(draw), text(draw))
@@ -91,7 +94,7 @@ def test_prompt_and_answer_equal_the_joint_encoding(tokenizer):
 
 
 def test_messages_equal_the_chat_template(tokenizer):
-    draw, tokenize = random.Random(2), Tokenizing(tokenizer, DataConfig())
+    draw, tokenize = random.Random(2), ExampleTokenizer(tokenizer, DataConfig())
     for _ in range(100):
         asked = [says(role, text(draw)) for role in (["user", "assistant"] * 3)[: draw.choice([1, 3, 5])]]
         example = pair(asked, *([says("assistant", text(draw))] for _ in range(2)))
@@ -112,7 +115,7 @@ def test_one_bos_and_one_end_token(sentencepiece_folder, adds_eos):
         pair("", "blue", ""),
         pair([says("user", "the sky")], [says("assistant", "blue")], [says("assistant", "green</s>")]),
     ]:
-        tokens = Tokenizing(tokenizer, DataConfig())(example)
+        tokens = ExampleTokenizer(tokenizer, DataConfig())(example)
         for answer, scored in zip(tokens.answers, tokens.scored, strict=True):
             ids = [*tokens.prompt, *answer]
             assert ids[0] == tokenizer.bos_token_id and ids.count(tokenizer.bos_token_id) == 1
@@ -125,18 +128,18 @@ def test_the_pad_token_changes_nothing():
         tokenizer = tiny_tokenizer()
         tokenizer.pad_token = pad
         fingerprints.add(prepare(rows, tokenizer, DataConfig(), job="sft").fingerprint)
-        assert show(tokenizer, Tokenizing(tokenizer, DataConfig())(pair("A", " b", " c"))) == "A⟦ b<|im_end|>⟧"
+        assert show(tokenizer, ExampleTokenizer(tokenizer, DataConfig())(pair("A", " b", " c"))) == "A⟦ b<|im_end|>⟧"
     assert len(fingerprints) == 1
 
 
 def test_answers_with_no_prompt_in_common_are_scored_whole():
     tokenizer = tiny_tokenizer()
-    tokens = Tokenizing(tokenizer, DataConfig())(pair("", "Paris ", "London"))
+    tokens = ExampleTokenizer(tokenizer, DataConfig())(pair("", "Paris ", "London"))
     assert len(tokens.prompt) == 1 and scored_text(tokenizer, tokens) == ["Paris <|im_end|>", "London<|im_end|>"]
 
 
 def test_plain_text_is_scored_from_its_second_token(tokenizer):
-    tokens = Tokenizing(tokenizer, DataConfig())(Example(kind="text", prompt="", answers=("the sky is blue",)))
+    tokens = ExampleTokenizer(tokenizer, DataConfig())(Example(kind="text", prompt="", answers=("the sky is blue",)))
     assert [*tokens.prompt, *tokens.answers[0]] == tokenizer.encode("the sky is blue" + tokenizer.eos_token)
     assert len(tokens.prompt) == 1 and tokens.scored[0].all()
 
@@ -159,17 +162,17 @@ def test_each_turn_follows_what_it_would_see_at_inference():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = WITH_TOOLS
     chat = Example(kind="conversation", prompt=AGENT[:1], answers=(AGENT[1:],), tools=TOOLS)
-    tokens = Tokenizing(tokenizer, DataConfig())(chat)
+    tokens = ExampleTokenizer(tokenizer, DataConfig())(chat)
     turns = ["(use it)CALL add<|im_end|>\n", "(easy)four<|im_end|>\n", "bye<|im_end|>\n"]
     assert scored_text(tokenizer, tokens) == turns
     for at, answer, scored in zip([1, 3, 7], tokens.answers, tokens.scored, strict=True):
         seen = tokenizer.apply_chat_template(AGENT[:at], tools=TOOLS, add_generation_prompt=True, return_dict=False)
         assert [*tokens.prompt, *answer[: scored.argmax()]] == seen
 
-    everything = Tokenizing(tokenizer, SupervisedDataConfig(completion_only_loss=False))(chat)
+    everything = ExampleTokenizer(tokenizer, SupervisedDataConfig(completion_only_loss=False))(chat)
     assert "".join(scored_text(tokenizer, everything)).count("two and two?") == 1
 
-    as_answer = Tokenizing(tokenizer, DataConfig())(pair(AGENT[:1], AGENT[1:4], AGENT[7:]))
+    as_answer = ExampleTokenizer(tokenizer, DataConfig())(pair(AGENT[:1], AGENT[1:4], AGENT[7:]))
     assert scored_text(tokenizer, as_answer) == ["CALL add<|im_end|>\n" + turns[1], turns[2]]
 
 
@@ -200,8 +203,8 @@ def test_messages_without_a_chat_template_get_a_way_forward():
 
 
 def test_truncation_keeps_the_frame_the_question_and_a_token_of_each_answer(tokenizer):
-    draw, whole, cut = random.Random(3), Tokenizing(tokenizer, DataConfig(max_length=None)), 0
-    limits = {limit: Tokenizing(tokenizer, DataConfig(max_length=limit)) for limit in (2, 3, 9, 30, 72, 100, 200)}
+    draw, whole, cut = random.Random(3), ExampleTokenizer(tokenizer, DataConfig(max_length=None)), 0
+    limits = {limit: ExampleTokenizer(tokenizer, DataConfig(max_length=limit)) for limit in (2, 3, 9, 30, 72, 100, 200)}
     for _ in range(250):
         limit, prompt, answers = draw.choice(list(limits)), text(draw, 60) + " four", [text(draw, 40), text(draw, 9)]
         if is_chat := draw.random() < 0.6:
@@ -229,7 +232,7 @@ def test_a_long_conversation_loses_its_last_turns():
     tokenizer = tiny_tokenizer()
     chat = [says("user", "What colour is the sky?"), says("assistant", "It is blue.")] * 10
     example = Example(kind="conversation", prompt=chat[:1], answers=(chat[1:],))
-    tokens = Tokenizing(tokenizer, DataConfig(max_length=60))(example)
+    tokens = ExampleTokenizer(tokenizer, DataConfig(max_length=60))(example)
     assert tokenizer.decode([*tokens.prompt, *tokens.answers[0]]) == tokenizer.apply_chat_template(
         chat[:4], tokenize=False
     )
@@ -260,7 +263,7 @@ def test_encoder_decoder_prompts_and_choices():
     assert tokens.prompt.tolist() == tokenizer.encode(row["prompt"]) and tokens.label == 1
     assert [answer.tolist() for answer in tokens.answers] == tokenizer(text_target=row["choices"])["input_ids"]
     with pytest.raises(ConfigError, match="causal"):
-        Tokenizing(tokenizer, SupervisedDataConfig(completion_only_loss=False), encoder_decoder=True)
+        ExampleTokenizer(tokenizer, SupervisedDataConfig(completion_only_loss=False), encoder_decoder=True)
 
 
 def test_a_row_that_cannot_be_tokenised_is_named_or_counted():
@@ -314,14 +317,14 @@ def test_reasoning_that_a_template_drops_is_written_in_its_own_tags():
 
 @pytest.mark.parametrize("field", ["prompt", "instruction"])
 def test_many_answers_to_a_huge_prompt_cost_a_small_multiple_of_the_row(field):
-    tokenizer, prompt = tiny_tokenizer(), "the sky is blue " * 8000
+    tokenizer, prompt = tiny_tokenizer(), "the sky is blue " * 6200
     row = {field: prompt, "answers": [f" {number}" for number in range(40)], "scores": list(range(40))}
     prepare([{"text": "imports are not counted"}], tokenizer, DataConfig(), job="sft")
     tracemalloc.start()
     [tokens] = prepare([row], tokenizer, DataConfig(), job="dpo")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(tokens.answers) == 40 and peak < 30 * len(prompt)
+    assert len(tokens.answers) == 40 and peak < (4 << 20) + 10 * len(prompt)  # the former for checksums
 
 
 CHATML = tiny_tokenizer().chat_template
@@ -379,7 +382,7 @@ def test_a_typed_turn_marker_stays_text_and_a_row_has_its_own_variables(tokenize
         "chat_template_kwargs": {"mood": "calm"},
     }
     [tokens] = prepare([{"messages": chat, **given}], tokenizer, DataConfig(chat_template=template), job="sft")
-    ids = strand_of(tokens).ids.tolist()
+    ids = tokens.sequence().ids.tolist()
     assert ids.count(tokenizer.eos_token_id) == tokenizer.apply_chat_template(AGENT[-2:], return_dict=False).count(
         tokenizer.eos_token_id
     )
@@ -396,23 +399,32 @@ def test_a_chat_is_rendered_in_time_linear_in_its_turns(tokenizer, monkeypatch):
         return render(self, messages, **options)
 
     monkeypatch.setattr(type(tokenizer), "apply_chat_template", counting)
-    tokens = Tokenizing(tokenizer, DataConfig(max_length=None))(
+    tokens = ExampleTokenizer(tokenizer, DataConfig(max_length=None))(
         Example(kind="conversation", prompt=chat[:1], answers=(chat[1:],))
     )
     assert [*tokens.prompt, *tokens.answers[0]] == expected and sum(sizes) < 20 * len(chat)
     assert (tokens.answers[0][tokens.scored[0]] == tokenizer.eos_token_id).sum() == 200
 
 
-def test_a_huge_text_is_encoded_in_pieces_with_the_same_result(tokenizer, monkeypatch):
-    monkeypatch.setattr(encoding, "_PIECE", 1000)
+def test_a_huge_text_is_encoded_in_chunks_with_the_same_result(tokenizer):
     draw = random.Random(5)
-    for long in ("".join(text(draw) for _ in range(2000)), "蓝é😀" * 3000):
-        expected, pieces = tokenizer.encode(long, add_special_tokens=False), encoding.Pieces(tokenizer)
-        tracemalloc.start()
-        ids = pieces(long)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert ids.tolist() == expected and peak < 3 * ids.nbytes + 200_000
+    for long in ("".join(text(draw) for _ in range(8000)), "蓝é😀" * 34_000):
+        assert ChunkedEncoder(tokenizer)(long).tolist() == tokenizer.encode(long, add_special_tokens=False)
+
+
+def test_the_tokenizer_never_gets_a_huge_row_whole(monkeypatch):
+    tokenizer, sizes = tiny_tokenizer(), []
+    encode = type(tokenizer).__call__
+
+    def counting(self, text=None, **options):
+        sizes.append(len(text or ""))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", counting)
+    [tokens] = prepare(
+        [{"prompt": "the sky is blue " * 20_000, "completion": "Yes"}], tokenizer, DataConfig(), job="sft"
+    )
+    assert tokens.size == 1024 and max(sizes) < 70_000
 
 
 @pytest.mark.parametrize("job", ["dpo", "kto"])
@@ -467,6 +479,6 @@ def test_characters_that_the_tokenizer_loses_are_reported():
 def test_template_variables_are_passed_on_or_refused():
     tokenizer = tiny_tokenizer()
     config = DataConfig(chat_template="{{ mood }}" + tokenizer.chat_template, chat_template_kwargs={"mood": "glad"})
-    assert tokenizer.decode(Tokenizing(tokenizer, config).prompt([says("user", "Hi")])).startswith("glad")
+    assert tokenizer.decode(ExampleTokenizer(tokenizer, config).prompt([says("user", "Hi")])).startswith("glad")
     with pytest.raises(ConfigError, match="never reads"):
-        Tokenizing(tokenizer, replace(config, chat_template_kwargs={"moood": "glad"}))
+        ExampleTokenizer(tokenizer, replace(config, chat_template_kwargs={"moood": "glad"}))

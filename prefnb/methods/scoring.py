@@ -14,7 +14,7 @@ import torch
 
 from prefnb.data.config import DataConfig, context_length
 from prefnb.data.loading import load_examples
-from prefnb.data.store import prepare
+from prefnb.data.preparing import prepare
 from prefnb.distributed import devices
 from prefnb.errors import ConfigError
 from prefnb.models.loading import load_model, load_tokenizer

@@ -18,7 +18,7 @@ from torch import Tensor
 from prefnb import disk
 from prefnb.callbacks.events import Events, Row, Run
 from prefnb.callbacks.logs import json_line, read_rows
-from prefnb.data.store import has_fingerprint
+from prefnb.data.preparing import has_fingerprint
 from prefnb.distributed import ranks
 from prefnb.distributed.engine import Engine
 from prefnb.errors import ConfigError, notify

@@ -26,11 +26,10 @@ from prefnb.callbacks.progress import bar
 from prefnb.data.config import context_length
 from prefnb.data.encoding import with_chat_template
 from prefnb.data.examples import Example, Ids, Tokenized
-from prefnb.data.jobs import Job
+from prefnb.data.preparing import Job, prepare, report_overlap
 from prefnb.data.sampling import Sampler
 from prefnb.data.sources import reusable
-from prefnb.data.store import prepare, report_overlap
-from prefnb.data.tokenizing import Tokenizing
+from prefnb.data.tokenizing import ExampleTokenizer
 from prefnb.display import render
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.accumulation import Batch, step_of
@@ -552,7 +551,7 @@ class Trainer(Generic[Config]):
         if isinstance(prompt, Tokenized):
             return prompt.prompt
         config = self.model.config
-        tokenizing = Tokenizing(
+        tokenizing = ExampleTokenizer(
             self.processing_class, self.args, encoder_decoder=config.is_encoder_decoder, context=context_length(config)
         )
         if isinstance(prompt, Example):

@@ -6,11 +6,9 @@
 __all__ = []
 
 # %% ../nbs/03_package.ipynb #c02
-import ast
-from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from prefnb.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from prefnb import views as views
@@ -31,6 +29,8 @@ if TYPE_CHECKING:
     from prefnb.losses.objective import Step as Step
     from prefnb.losses.pairs import PairLoss as PairLoss
     from prefnb.losses.pairs import Pairs as Pairs
+    from prefnb.methods.choice import ChoiceConfig as ChoiceConfig
+    from prefnb.methods.choice import ChoiceTrainer as ChoiceTrainer
     from prefnb.methods.dpo import DPOConfig as DPOConfig
     from prefnb.methods.dpo import DPOTrainer as DPOTrainer
     from prefnb.methods.kto import KTOConfig as KTOConfig
@@ -41,30 +41,10 @@ if TYPE_CHECKING:
     from prefnb.models.loading import load_model as load_model
     from prefnb.models.saving import export as export
     from prefnb.running.launching import launch as launch
+    from prefnb.running.reports import report_results as report_results
+    from prefnb.running.reports import report_setup as report_setup
     from prefnb.running.runs import load_runs as load_runs
-    from prefnb.training.choice import ChoiceConfig as ChoiceConfig
-    from prefnb.training.choice import ChoiceTrainer as ChoiceTrainer
     from prefnb.training.config import TrainingConfig as TrainingConfig
     from prefnb.training.trainer import Trainer as Trainer
-
-# %% ../nbs/03_package.ipynb #c03
-def _lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
-    """Make `__getattr__`, `__dir__` and `__all__` for a package from its imports under `TYPE_CHECKING`."""
-    source = ast.parse(Path(str(import_module(package).__file__)).read_bytes())
-    block = next(node for node in source.body if isinstance(node, ast.If))
-    homes = {alias.name: line.module for line in block.body if isinstance(line, ast.ImportFrom) for alias in line.names}
-
-    def get(name: str) -> object:
-        if name == "__version__":
-            return import_module("importlib.metadata").version("prefnb")
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if homes[name] == package:
-            return import_module(f"{package}.{name}")
-        return getattr(import_module(str(homes[name])), name)
-
-    return get, lambda: sorted(homes), sorted(homes)
-
-
-if not TYPE_CHECKING:  # a type checker would take every misspelt name for one that `__getattr__` gives
-    __getattr__, __dir__, __all__ = _lazy_exports("prefnb")
+else:  # a type checker would take every misspelt name for one that `__getattr__` gives
+    __getattr__, __dir__, __all__ = lazy_exports("prefnb")

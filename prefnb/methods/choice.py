@@ -20,8 +20,7 @@ from prefnb.callbacks.events import Row
 from prefnb.data.config import context_length
 from prefnb.data.examples import Content, Tokenized
 from prefnb.data.shots import Shots, Wording, word_rows
-from prefnb.data.template_files import load_templates
-from prefnb.data.templates import Template
+from prefnb.data.templates import Template, load_templates
 from prefnb.display import save_table
 from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, DataError

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from prefnb.data.examples import Tokenized
 from prefnb.data.inspecting import Inspection
-from prefnb.data.storage import TokenStore
+from prefnb.data.store import TokenStore
 from prefnb.display import BLUE, GREY, PROSE, Html, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.scoring.batching import MicroBatch
 from prefnb.scoring.tree import Tree, paths_of

@@ -31,6 +31,7 @@ DEEP_NAMES = """
     running.fewshot.seeds_of running.fewshot.with_suggested_rate running.recipe.configure running.recipe.shipped
     running.recipe_data.choose_data running.runs.summary testing.tiny_model testing.tiny_tokenizer
 """
+TRAINER_MEMBERS = "train evaluate predict generate save_model model history best_checkpoint is_main"
 PROJECT = """[project]
 name = "prefnb"
 
@@ -123,7 +124,8 @@ def entry(name: str) -> str:
     lines.append(f"{inspect.getdoc(thing)} [Source](/{notebook})\n")
     for key, member in vars(thing).items() if is_class else ():
         is_method = inspect.isfunction(member) or isinstance(member, property | cached_property)
-        if is_method and key[0] != "_" and member.__doc__:
+        is_public = key in TRAINER_MEMBERS.split() if name.endswith("Trainer") else key[0] != "_"
+        if is_method and is_public and member.__doc__:
             call = signature(key, member).split("\n")[1] if inspect.isfunction(member) else key
             lines.append(f"`{call}`\n:   {' '.join(member.__doc__.split())}\n")
     return "\n".join(lines)

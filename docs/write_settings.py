@@ -7,7 +7,9 @@ from pathlib import Path
 import prefnb
 from prefnb.data.config import DataConfig
 from prefnb.distributed.devices import DeviceConfig
-from prefnb.training.config import ReportConfig, TrainingConfig
+from prefnb.models.config import ModelConfig
+from prefnb.settings import allowed_words
+from prefnb.training.config import ReferenceConfig, ReportConfig, TrainingConfig
 from prefnb.training.optimizers import OptimizerConfig
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -15,7 +17,8 @@ INTRODUCTION = """# Settings
 
 <!-- Written by write_settings.py. Change a setting where it is declared, then run `make export`. -->
 
-Each setting is an argument of a config and a parameter of its recipe. The defaults here are the configs'; a recipe has
+Each setting is an argument of a config and a parameter of its recipe. `TrainingConfig` has those of the first sections,
+and each method's config adds its own. The defaults here are the configs'; a recipe has
 a few of its own, which `prefnb run RECIPE --help` lists. An unknown name, a value out of range, and a setting that
 would have no effect are each a `ConfigError`. A run may be [resumed](checkpoints.md) with other values of the settings
 marked †.
@@ -25,14 +28,10 @@ SHARED = {
     "Optimiser and schedule": OptimizerConfig,
     "Logs, evaluations and checkpoints": ReportConfig,
     "Devices and precision": DeviceConfig,
+    "Loading and LoRA": ModelConfig,
+    "The reference": ReferenceConfig,
     "Length of the run, and what trains": TrainingConfig,
 }
-
-
-def _words(hint: object) -> list[object]:
-    if typing.get_origin(hint) is typing.Literal:
-        return list(typing.get_args(hint))
-    return [word for part in typing.get_args(hint) for word in _words(part)]
 
 
 def _table(config: type, seen: dict[str, object]) -> str:
@@ -41,7 +40,8 @@ def _table(config: type, seen: dict[str, object]) -> str:
     for field in dataclasses.fields(config):
         if field.name not in seen or seen[field.name] != field.default:
             meaning, mark = field.metadata["meaning"], "" if field.metadata["changes_result"] else " †"
-            if (words := dict.fromkeys(_words(hints[field.name]))) and not all(f"`{w}`" in meaning for w in words):
+            words = dict.fromkeys(allowed_words(hints[field.name]))
+            if not all(f"`{w}`" in meaning for w in words):
                 meaning += " One of " + ", ".join(f"`{word}`" for word in words) + "."
             meaning = meaning.replace("|", r"\|")
             lines.append(f"| `{field.name}`{mark} | `{field.default!r}` | {meaning} |")
@@ -53,8 +53,9 @@ def page() -> str:
     for title, config in SHARED.items():
         parts += [f"## {title}\n", _table(config, seen)]
         seen |= {field.name: field.default for field in dataclasses.fields(config)}
-    for config in (prefnb.SFTConfig, prefnb.DPOConfig, prefnb.KTOConfig, prefnb.ChoiceConfig):
-        parts += [f"## {config.__name__}\n", _table(config, seen)]
+    for name in prefnb.__all__:
+        if name.endswith("Config") and name != "TrainingConfig":
+            parts += [f"## {name}\n", _table(getattr(prefnb, name), seen)]
     return "\n".join(parts)
 
 

@@ -57,7 +57,7 @@ def test_imports_point_one_way():
 
 
 def test_no_files_import_each_other():
-    graphlib.TopologicalSorter({name: set(own_imports(name)) for name in MODULES}).prepare()
+    graphlib.TopologicalSorter({name: set(own_imports(name)) for name in MODULES}).prepare()  # or it names the circle
 
 
 def test_only_distributed_knows_deepspeed():

@@ -62,7 +62,6 @@ from prefnb.scoring.head import compile_head
 from prefnb.scoring.tree import Tree, paths_of
 from prefnb.testing import tiny_model, tiny_tokenizer
 
-SMALL = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.05}
 DELTA_RULE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
 ARCHITECTURES = {
     "llama": {},
@@ -126,8 +125,14 @@ def in_4_bits(model):
 # Values and gradients
 
 
+def small_sizes():
+    """Heads of the width that accelerators' kernels are made for. A CPU is slow at half precision, and gets less."""
+    width = 16 if devices.device_kind() == "cpu" else 64
+    return {"hidden_size": 2 * width, "head_dim": width, "initializer_range": 0.05}
+
+
 def small_model(name, **config):
-    return tiny_model(name, **SMALL | ARCHITECTURES[name] | config).to(devices.pick_device())
+    return tiny_model(name, **small_sizes() | ARCHITECTURES[name] | config).to(devices.pick_device())
 
 
 def ranked_examples(prompt):
@@ -157,10 +162,12 @@ def plain_pass(model, examples):
     return torch.cat(found).detach().cpu(), flat_gradient(model)
 
 
-def engine_for(model, precision, **settings):
+def engine_for(model, precision):
     precisions = {"bf16": precision == "bf16", "fp16": precision == "fp16"}
-    args = DeviceConfig(**precisions, max_grad_norm=None, micro_batch_tokens=2048, **settings)
-    return start_engine(model.train(), args, lambda model: torch.optim.SGD(model.parameters()), ranked_examples(30))
+    args = DeviceConfig(**precisions, max_grad_norm=None, micro_batch_tokens=2048)
+    engine = start_engine(model.train(), args, lambda model: torch.optim.SGD(model.parameters()), ranked_examples(30))
+    engine.checkpointed_tokens = 2048
+    return engine
 
 
 def engine_pass(engine, examples):
@@ -188,11 +195,11 @@ def within_limits(found, precision):
 
 def check_values(name, options):
     """SDPA in each precision, and with checkpointing, against the plain forward pass in fp32."""
-    model, examples, said = small_model(name), ranked_examples(300 if options.tiny else 700), []
+    model, examples, said = small_model(name), ranked_examples(100 if options.tiny else 700), []
     expected = plain_pass(model, examples)
     for precision, checkpointing in [("fp32", False), ("bf16", False), ("bf16", True), ("fp16", False)]:
         engine = engine_for(model, precision)
-        engine.checkpoint_above, engine.checkpointed_tokens = (0 if checkpointing else None), 2048
+        engine.checkpoint_above = 0 if checkpointing else None
         assert engine.scorer.level == "tree", f"in {precision} it reads {engine.scorer.level}, not a tree"
         found = errors(engine_pass(engine, examples), expected)
         said.append("checkpointed " * checkpointing + within_limits(found, precision))
@@ -241,7 +248,7 @@ def check_flex(name, options):
         with mock.patch.object(FlexMask, "by_kernel", counted):
             scores = engine.score_plan(engine.scorer.plan(examples), len(expected[0]))[:, 0].cpu()
             worst[0] = max(worst[0], *errors([scores], expected[:1]))
-            if device.type != "cpu":
+            for engine.checkpoint_above in () if device.type == "cpu" else (None, 0):
                 worst = np.maximum(worst, errors(engine_pass(engine, examples), expected))
     assert served and all(served), f"{served.count(False)} of {len(served)} calls fell back to SDPA"
     assert graphs_compiled() == graphs == len(set(calls)), f"it was compiled {graphs_compiled()} times"
@@ -275,10 +282,10 @@ def preference_rows(workload, prompts, shrink=1):
 
 def short_run(folder, callbacks=(), dropout=0.0, **settings):
     """The losses and gradient norms of four steps of DPO, each of several micro-batches."""
-    usual = {"bf16": False, "micro_batch_tokens": 200, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "logging_steps": 1}
+    usual = {"bf16": False, "micro_batch_tokens": 120, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "logging_steps": 1}
     usual |= {"output_dir": f"{folder}/run", "cache_dir": f"{folder}/cache", "disable_dropout": not dropout}
     args = prefnb.DPOConfig(**usual | settings, max_steps=4, disable_tqdm=True)
-    model, rows = tiny_model(**SMALL, attention_dropout=dropout), preference_rows("short", BATCH, shrink=10)
+    model, rows = tiny_model(**small_sizes(), attention_dropout=dropout), preference_rows("short", BATCH, shrink=20)
     trainer = prefnb.DPOTrainer(model, args, rows, processing_class=tiny_tokenizer(), callbacks=list(callbacks))
     trainer.train(resume_from_checkpoint=True)
     return trainer.history[["loss", "grad_norm"]].to_numpy(float)
@@ -362,7 +369,7 @@ def check_ranks(layouts, fewest, options):
 
 def check_backend(options):
     """The collective library starts and sums, even where there is one device."""
-    ranks.join(even_alone=True)
+    ranks.join(devices.pick_device(), even_alone=True)
     values = torch.ones(4, device=devices.pick_device())
     torch.distributed.all_reduce(values)
     assert values.sum() == 4
@@ -485,6 +492,8 @@ def timing(side, shape, mode, workload, options):
     logging.getLogger("prefnb").addHandler(notices)
     rows = preference_rows(workload, BATCH * options.steps, shrink=40 if options.tiny else 1)
     model = timed_model(shape, mode, options)
+    if side != "prefnb":  # cuDNN's attention builds a plan for each new length, which would flatter prefnb
+        torch.backends.cuda.enable_cudnn_sdp(False)
     gc.collect()
     devices.release_memory(device)
     getattr(torch.get_device_module(device), "reset_peak_memory_stats", lambda: None)()
@@ -544,14 +553,16 @@ def serve(pipe, log):
             os.dup2(file.fileno(), stream)
     os.chdir(folder)
     print(f"== {name}", flush=True)
+    began = time.monotonic()
     try:
         found = part(options)
-        pipe.send({"status": "ok", **(found if isinstance(found, dict) else {"text": found})})
+        result = {"status": "ok", **(found if isinstance(found, dict) else {"text": found})}
     except Skipped as reason:
-        pipe.send({"status": "skipped", "text": str(reason)})
+        result = {"status": "skipped", "text": str(reason)}
     except Exception as error:
         print(f"== {name}: {traceback.format_exc()}", flush=True)
-        pipe.send({"status": "FAILED", "text": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"})
+        result = {"status": "FAILED", "text": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
+    pipe.send(result | {"seconds": round(time.monotonic() - began)})
 
 
 class Runner:
@@ -597,7 +608,9 @@ class Runner:
     def result(self, pipe, process):
         try:
             if pipe.poll():
-                return pipe.recv()
+                result = pipe.recv()
+                process.join(5)
+                return result
             late = time.monotonic() >= self.deadline
             return {"status": "not run" if late else "FAILED", "text": "--minutes ran out" if late else "it hangs"}
         except (EOFError, ConnectionError):
@@ -653,6 +666,8 @@ def main():
     if on_cpu and not options.tiny:
         parser.error("this machine has no accelerator. Use --tiny to try the script, or compare.py to time a CPU.")
     options.out.mkdir(parents=True, exist_ok=True)
+    if on_cpu:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy sizes are slower on more
     runner = Runner(options, on_cpu)
     try:
         chosen = {"machine": machine} | {name: check for name, check in checks.items() if name in names}

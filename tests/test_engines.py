@@ -156,7 +156,7 @@ def sharding(model, folder, **settings):
     before = trainer.generate(["the sky"], max_new_tokens=3)
     with mock.patch.object(ZeroEngine, "whole_model", side_effect=AssertionError("nobody asked for a whole model")):
         trainer.train()  # which also evaluates, and writes a checkpoint
-    engine = trainer._loop.engine
+    engine = trainer.engine
     held = sum(weight.numel() for weight in engine.local_weights())
     return at_load, held, engine.scorer.level, before, trainer.evaluate(rows("DPO", 3, seed=5)), outcome(trainer)
 
@@ -222,7 +222,7 @@ def poisoned(model, folder, strategy):
 
     with mock.patch.object(Scorer, "forward", forward), pytest.raises(FloatingPointError) as refusal:
         trainer.train()
-    return str(refusal.value), all(weight.isfinite().all() for weight in trainer._loop.engine.local_weights())
+    return str(refusal.value), all(weight.isfinite().all() for weight in trainer.engine.local_weights())
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
@@ -241,7 +241,7 @@ def count_scored(model, folder):
         return true_forward(self, examples, inputs)
 
     with mock.patch.object(Scorer, "forward", forward):
-        trainer._reference_pass()
+        trainer.reference_pass()
     return seen
 
 
@@ -270,7 +270,7 @@ def budget_with_free_memory(by_rank, folder):
     with mock.patch.object(devices, "free_memory", return_value=by_rank[ranks.rank()]):
         trainer = make("SFT", tiny_model(), folder, micro_batch_tokens=None, max_steps=1, save_steps=None)
         trainer.train()
-    engine = trainer._loop.engine
+    engine = trainer.engine
     return engine.scorer.micro_batch_tokens, engine.checkpoint_above, engine.checkpointed_tokens
 
 
@@ -314,6 +314,7 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run_unless_the_cpu_was_asked_for(
     if cause:
         with pytest.raises(ConfigError, match=f"{cause}.*PREFNB_DEVICE=cpu"):
             make("SFT", tiny_model(), tmp_path / "run")
+        make("SFT", tiny_model(), tmp_path / "run", use_cpu=True, max_steps=1, save_steps=None).train()
     for name, value in [("PREFNB_DEVICE", "cpu"), ("CUDA_VISIBLE_DEVICES", "")] if cause else [("PREFNB_DEVICE", "")]:
         with monkeypatch.context() as patch:
             patch.setenv(name, value)

@@ -150,7 +150,8 @@ def shares(model, folder, **layout):
     def count_tokens(layer, args):
         tokens.append(args[0].shape[1])
 
-    engine = trainer._loop.engine
+    trainer.start()
+    engine = trainer.engine
     for layer in layers:
         layer.register_forward_pre_hook(count_tokens)
     [[batch]] = engine.scorer.plan([Tokenized.of(range(3, 14), [20, 21, 1], [22, 23, 24, 1])])
@@ -253,7 +254,8 @@ def test_mixed_precision_is_close(case, count, layout, tmp_path):
 def misuse(model, folder, rank, **layout):
     """A gradient that goes bad on one rank alone, and then the divided model in other hands."""
     trainer = make("SFT", model, folder, **layout)
-    engine = trainer._loop.engine
+    trainer.start()
+    engine = trainer.engine
     before = engine.checksum()
     if torch.distributed.get_rank() == rank:
         next(w for name, w in engine.trained().items() if "up_proj" in name).register_hook(lambda g: g * math.inf)

@@ -63,7 +63,7 @@ def device_kind() -> str:
     found = [kind for kind in kinds if hasattr(torch, kind) and getattr(torch, kind).is_available()]
     cause = None if found else unusable_accelerator()
     if cause:
-        raise ConfigError(f"{cause} To use the CPU, set the environment variable PREFNB_DEVICE=cpu.")
+        raise ConfigError(f"{cause} To use the CPU, set use_cpu=True or the environment variable PREFNB_DEVICE=cpu.")
     found.append("cpu")
     if asked and asked not in found:
         raise ConfigError(f"PREFNB_DEVICE is {asked!r}, but this machine has only: {', '.join(found)}.")
@@ -208,6 +208,7 @@ class DeviceConfig:
     bf16: bool | None = setting(None, "Mixed precision in bf16. None: where the device is good at it.")
     fp16: bool = setting(False, "Mixed precision in fp16, with loss scaling, for GPUs without bf16.")
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. None or 0: never.", at_least=0)
+    use_cpu: bool = setting(False, "Train on the CPU, even if there is an accelerator.", changes_result=False)
     tf32: bool | None = setting(
         None, "Run fp32 products in TF32, on NVIDIA GPUs from Ampere on. None: as torch is set.", changes_result=False
     )
@@ -257,6 +258,10 @@ class DeviceConfig:
         if tensor > 1 and self.torch_compile:
             return f"tensor_parallel_size={tensor} cannot be used with torch_compile. Set torch_compile=False."
         return None
+
+    def _device(self) -> torch.device:
+        """The device that this rank trains on."""
+        return torch.device("cpu") if self.use_cpu else pick_device()
 
     def _precision(self, device: torch.device) -> torch.dtype:
         """The type in which matrix products run."""

@@ -80,7 +80,7 @@ class Engine:
         probe: Sequence[Tokenized] = (),
     ) -> None:
         self.scorer, self.model, self.args = scorer, scorer.model, args
-        self.device = devices.pick_device()
+        self.device = args._device()
         self.precision = args._precision(self.device)
         self.loss_scale = LossScale(enabled=args.fp16)
         self.grid = grid = ranks.grid_of(args)
@@ -99,12 +99,14 @@ class Engine:
         objective: Objective,
         reference: Tensor | None = None,
         *,
-        lr: float,
+        lr: float | Sequence[float],
         router_weight: float = 0.0,
         meanwhile: Callable[[], None] = lambda: None,
         before_update: Callable[[], None] = lambda: None,
     ) -> Update:
-        """Make one update. `reference` has its log-probs `[T]`; None says that the policy is still its own."""
+        """Make one update, at one rate or one for each parameter group. Without `reference`, the policy is its own."""
+        groups = self.optimizer.param_groups
+        rates = lr if isinstance(lr, Sequence) else [lr] * len(groups)
         loss = StepLoss(self, batch, objective, reference, router_weight)
         self.zero_grad()  # the user may have run a backward pass of their own
         try:
@@ -113,12 +115,12 @@ class Engine:
             norm = self.gradient_norm()
             meanwhile()
             scores, router_loss, norm = loss.download(norm)  # the host waits here
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
             grad_norm = self.update(float(norm), before_update)
         finally:
             self.zero_grad()
-        self.has_updated |= lr > 0 and math.isfinite(grad_norm)
+        self.has_updated |= max(rates) > 0 and math.isfinite(grad_norm)
         self.loss_scale.update(overflow=not math.isfinite(grad_norm))
         return Update(loss.outcome(scores, router_loss), grad_norm, batch.tokens, scores[:, 0])
 

@@ -22,7 +22,7 @@ from prefnb.distributed.engine import Engine, Loss, MakeOptimizer, NamedTensors
 from prefnb.distributed.pipeline import Pipeline, Stage, keep_stage
 from prefnb.distributed.ranks import Axis, Grid
 from prefnb.distributed.tensor import can_cut_vocabulary, cut_layers, cut_vocabulary
-from prefnb.distributed.zero import ZeroEngine, materialize, meta_copy, start_deepspeed, whole_parameters
+from prefnb.distributed.zero import ZeroEngine, materialize, meta_copy, whole_parameters
 from prefnb.distributed.zero_config import deepspeed_config
 from prefnb.errors import ConfigError
 from prefnb.models.anatomy import unwrapped
@@ -171,7 +171,7 @@ class PipelineEngine(ModelParallelEngine):
         uses_zero = isinstance(self, ZeroEngine)
         config = deepspeed_config(self.args) | ({} if uses_zero else {"zero_optimization": {"stage": 0}})
         self.pipeline = Pipeline(stage, self.tied, self.optimizer if make_optimizer else None, config)
-        self.library, self.deepspeed = start_deepspeed(), self.pipeline.engine
+        self.deepspeed = self.pipeline.engine
         self.deepspeed.pipeline_enable_backward_allreduce = uses_zero or self.grid.replicas.size > 1
 
     def backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:

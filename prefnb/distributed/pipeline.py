@@ -88,7 +88,7 @@ class Pipeline:
         config: Mapping[str, object],
     ) -> None:
         self.stage = stage
-        library, grid = start_deepspeed(), stage.scorer.grid
+        library, grid = start_deepspeed(stage.anchor.device), stage.scorer.grid
         layers: list[object] = []
         for index in range(grid.pipeline.size):  # equally many entries for each stage
             at_an_end = index in (0, grid.pipeline.size - 1)
@@ -96,7 +96,7 @@ class Pipeline:
             layers += [tie if at_an_end else Placeholder() for tie in ties]
             layers.append(stage if index == grid.pipeline.index else Placeholder())
         config = {**config, "pipeline": {"pipe_partitioned": False, "grad_partitioned": False}}
-        with deepspeed_topology(grid) as topology:
+        with deepspeed_topology(library, grid) as topology:
             with torch.no_grad():  # it broadcasts the tied weights in place
                 module = library.PipelineModule(
                     layers, topology=topology, partition_method="uniform", dynamic_shape=True

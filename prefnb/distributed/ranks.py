@@ -40,10 +40,10 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def join(*, even_alone: bool = False) -> None:
-    """Start the process group, if there are other ranks or the caller needs one regardless."""
+def join(device: torch.device, *, even_alone: bool = False) -> None:
+    """Start the process group for `device`, if there are other ranks or the caller needs one regardless."""
     if not dist.is_initialized() and (world_size() > 1 or even_alone):
-        backend = devices.backend(devices.pick_device())
+        backend = devices.backend(device)
         if world_size() > 1:
             dist.init_process_group(backend)
         else:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
@@ -37,7 +37,7 @@ from prefnb.distributed.zero import ZeroEngine, loading_sharded, start_deepspeed
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import ConfigError, notify
 from prefnb.models.adapter_files import BASE, read_adapter
-from prefnb.models.anatomy import unwrapped
+from prefnb.models.anatomy import Model, unwrapped
 from prefnb.models.loading import adapter_folder, auto_class, loading_errors, located
 from prefnb.models.presets import PRESETS, attached
 from prefnb.scoring.forward import rope_thresholds
@@ -65,7 +65,7 @@ def start_engine(
     kind: type[Engine] = ZeroEngine if zero else Engine
     if grid.data.size == ranks.world_size():
         return kind(make_scorer(model, micro_batch_tokens=args.micro_batch_tokens), args, make_optimizer, probe)
-    start_deepspeed()
+    start_deepspeed(args._device())
     if grid.pipeline.size > 1:
         kind = PipelineZeroEngine if zero else PipelineEngine
     elif grid.tensor.size > 1:
@@ -97,7 +97,7 @@ def _adapter(preset: str | None, config: object) -> list[Adapter]:
 class Architecture:
     """A model's architecture, with or without weights, and its adapters."""
 
-    model: PreTrainedModel
+    model: Model
     adapters: list[Adapter]
 
 
@@ -123,7 +123,7 @@ def architecture_of(source: object, trust_remote_code: bool, revision: str | Non
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def _model_obstacles(sizes: Sizes, model: PreTrainedModel) -> Iterator[str]:
+def _model_obstacles(sizes: Sizes, model: Model) -> Iterator[str]:
     config, name = model.config.get_text_config(decoder=True), model.config.model_type
     heads = getattr(config, "num_attention_heads", None) or 1
     shared = getattr(config, "num_key_value_heads", None) or heads
@@ -242,9 +242,9 @@ def check_devices(
         )
     if zero_stage(args) == 3 and args.adapter and not PRESETS[args.adapter].shardable:
         raise ConfigError(f"adapter={args.adapter!r} needs whole weights, which zero3 shards. Use strategy='zero2'.")
-    device, count = devices.pick_device(), devices.device_count()
+    device, count = args._device(), 0 if args.use_cpu else devices.device_count()
     if args.tf32 and not devices.has_tf32(device):
         raise ConfigError(f"tf32 needs an NVIDIA GPU from Ampere on, and this run is on {devices.name_of(device)}.")
     if ranks.world_size() == 1 and count > 1:
         notify(f"using one of {count} devices; for all, use `prefnb run --nproc {count}` or prefnb.launch(fn, {count})")
-    ranks.join()
+    ranks.join(device)

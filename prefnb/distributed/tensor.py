@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from prefnb.distributed.ranks import Axis
 from prefnb.errors import ConfigError, notify
-from prefnb.models.anatomy import unwrapped
+from prefnb.models.anatomy import Model, unwrapped
 from prefnb.scoring.head import Finish, Head, Summary, TiledSummary, head_precision
 
 # %% ../../nbs/distributed/06_tensor.ipynb #c06
@@ -24,14 +23,14 @@ _COLUMNS, _ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_spl
 _SUMMED = "replicated_with_grad_allreduce"
 
 
-def tensor_plan(model: PreTrainedModel) -> dict[str, str]:
+def tensor_plan(model: Model) -> dict[str, str]:
     """The style of each module in the model's layers that has one, by its name in the model's body."""
     plan, body = model.config.base_model_tp_plan or {}, unwrapped(model).base_model
     styles = {name: plan.get(re.sub(r"\.\d+\.", ".*.", name)) for name, _ in body.named_modules() if "." in name}
     return {name: style for name, style in styles.items() if style}
 
 
-def flaw_in_plan(model: PreTrainedModel) -> str | None:
+def flaw_in_plan(model: Model) -> str | None:
     """Why the model's plan cannot be followed, if it cannot."""
     plan, body = tensor_plan(model), unwrapped(model).base_model
     if not plan:
@@ -99,7 +98,7 @@ def _replace(parent: nn.Module, name: str, style: str, axis: Axis, cuts: Cuts, o
     return cut
 
 
-def cut_layers(model: PreTrainedModel, axis: Axis) -> Cuts:
+def cut_layers(model: Model, axis: Axis) -> Cuts:
     """Leave this rank its part of each matrix in the model's plan."""
     from deepspeed.module_inject.tp_shard import AutoTPMeta
 

@@ -12,7 +12,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
@@ -20,6 +19,7 @@ from prefnb.distributed.engine import Engine
 from prefnb.distributed.ranks import whole_shape
 from prefnb.distributed.zero_config import zero_stage
 from prefnb.errors import notify
+from prefnb.models.anatomy import Model
 from prefnb.scoring.accelerators import can_compile
 from prefnb.scoring.attention import TreeMask
 from prefnb.scoring.flex import AttentionCall, FlexMask, RecordingMask, attention_seconds, compile_flex
@@ -39,7 +39,7 @@ def _width(module: nn.Module, experts_per_token: int) -> int:
     return sum(sum(shape[-2:]) * (experts_per_token if len(shape) == 3 else 1) for shape in shapes if len(shape) > 1)
 
 
-def bytes_per_token(model: PreTrainedModel, precision: torch.dtype) -> tuple[int, int]:
+def bytes_per_token(model: Model, precision: torch.dtype) -> tuple[int, int]:
     """An estimate of the activations that one token costs: without checkpointing, and with it."""
     config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
     outside = {*(head.modules() if head else ()), *model.get_input_embeddings().modules()}
@@ -78,7 +78,9 @@ def choose_budget(engine: Engine) -> None:
     rounded = 0 if engine.precision == torch.float32 else 2 * wide
     plain, checkpointed = bytes_per_token(engine.model, engine.precision)
     factor = args.pipeline_parallel_size / args.context_parallel_size  # a stage holds several micro-batches
-    factor *= 1 if scorer.level == "tree" else 4  # recurrent layers and unfused attention keep far more
+    factor *= (
+        1 if scorer.level == "tree" and not scorer.is_hybrid else 4
+    )  # recurrent layers and unfused attention keep far more
     fitting = ranks.from_all([(room - rounded) / (factor * plain), room / (factor * checkpointed)])
     without, with_it = (int(max(_FEWEST_TOKENS, min(column))) for column in zip(*fitting, strict=True))
     always = args.gradient_checkpointing or any(layer.gradient_checkpointing for layer in scorer.patches.layers)

@@ -36,10 +36,9 @@ from prefnb.scoring.scorer import Scorer
 T = TypeVar("T")
 
 # %% ../../nbs/distributed/05_zero.ipynb #c06
-def start_deepspeed() -> ModuleType:
+def start_deepspeed(device: torch.device) -> ModuleType:
     """The `deepspeed` module, ready for use on this rank's device."""
-    ranks.join(even_alone=True)
-    device = devices.pick_device()
+    ranks.join(device, even_alone=True)
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if device.index is not None or "LOCAL_RANK" not in os.environ:  # DeepSpeed takes it for the device's number
         os.environ["LOCAL_RANK"] = str(device.index or 0)
@@ -57,9 +56,8 @@ def start_deepspeed() -> ModuleType:
 
 
 @contextmanager
-def deepspeed_topology(grid: Grid) -> Iterator[object]:
+def deepspeed_topology(library: ModuleType, grid: Grid) -> Iterator[object]:
     """A context for making a DeepSpeed engine. Gives `grid` in its terms, in which all replicas are data-parallel."""
-    library = start_deepspeed()
     topology = library.runtime.pipe.topology.PipeModelDataParallelTopology
     with patched([(library.utils.groups, "mpu", library.utils.groups.mpu)]), redirect_stdout(StringIO()):
         yield topology(grid.pipeline.size, grid.tensor.size, grid.replicas.size)
@@ -70,7 +68,7 @@ def loading_sharded(args: DeviceConfig) -> Iterator[None]:
     """A context in which `from_pretrained` gives each rank only its shard of each weight, in the type asked for."""
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-    zero = start_deepspeed().zero
+    zero = start_deepspeed(args._device()).zero
     # transformers passes `Init` only the config, from which it would take one type for every weight.
     keeping_types = partial(zero.Init, tensor_overrides=[zero.DeepSpeedTensorOverride.device])
     switch = HfDeepSpeedConfig(deepspeed_config(args))  # transformers looks for it through a weak reference
@@ -187,6 +185,10 @@ class ZeroEngine(Engine):
     # Starting and ending
 
     @cached_property
+    def library(self) -> ModuleType:
+        return start_deepspeed(self.device)
+
+    @cached_property
     def holds_bf16(self) -> bool:
         """Whether DeepSpeed keeps the weights in bf16, beside an fp32 copy."""
         return "bf16" in deepspeed_config(self.args) and all(w.requires_grad for w in self.model.parameters())
@@ -207,7 +209,7 @@ class ZeroEngine(Engine):
             weight.data = weight.data.to(torch.bfloat16 if self.holds_bf16 else weight.dtype)
         shards = [_shard_of(weight) for weight in self.model.parameters()]
         if all(shard is None for shard in shards):
-            start_deepspeed().zero.Init(self.model, config_dict_or_path=deepspeed_config(self.args))
+            self.library.zero.Init(self.model, config_dict_or_path=deepspeed_config(self.args))
         for buffer in self.model.buffers():
             buffer.data = buffer.to(self.device)
 
@@ -219,8 +221,7 @@ class ZeroEngine(Engine):
         self.model.zero_grad()  # the user may have run a backward pass of their own
         if make_optimizer:
             self.optimizer = make_optimizer(self.model)
-        self.library = start_deepspeed()
-        with deepspeed_topology(self.grid) as topology:
+        with deepspeed_topology(self.library, self.grid) as topology:
             grid = self.library.runtime.pipe.topology.PipelineParallelGrid
             self.deepspeed, *_ = self.library.initialize(
                 model=_Root(self.scorer, self.device, torch.float32 if self.holds_bf16 else self.precision),
@@ -229,7 +230,6 @@ class ZeroEngine(Engine):
                 config=config,
             )
         if self.shards_model:
-            vars(self.scorer)["sharded"] = True
             self.scorer.most_calls = lambda calls: max(ranks.from_all(calls))
 
     def _check_sharded(self, probe: Sequence[Tokenized]) -> None:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from prefnb.distributed import devices
 from prefnb.distributed.devices import DeviceConfig
 from prefnb.errors import ConfigError, did_you_mean, notify
 
@@ -113,7 +112,7 @@ def _check(entries: Mapping[str, object], args: DeviceConfig) -> None:
     if entries.get("gradient_clipping", args.max_grad_norm or 0) != (args.max_grad_norm or 0):
         raise ConfigError(f"DeepSpeed's gradient_clipping differs from max_grad_norm={args.max_grad_norm}. Remove it.")
     for name, precision in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        if entries.get(f"{name}.enabled") and args._precision(devices.pick_device()) != precision:
+        if entries.get(f"{name}.enabled") and args._precision(args._device()) != precision:
             raise ConfigError(f"The DeepSpeed configuration turns {name} on. Set {name}=True as well.")
     if entries.get(f"{_ZERO}.stage") not in (1, 2, 3):
         raise ConfigError("The DeepSpeed configuration needs a ZeRO stage of 1, 2 or 3. For none, use strategy='ddp'.")
@@ -167,7 +166,7 @@ def deepspeed_config(args: DeviceConfig, *, say: bool = False) -> dict[str, Any]
         zero: dict[str, Any] = {"stage": zero_stage(args)}
         if args.offload:
             kinds = ["offload_optimizer", "offload_param"] if zero["stage"] == 3 else ["offload_optimizer"]
-            zero |= {kind: {"device": "cpu", "pin_memory": devices.device_kind() != "cpu"} for kind in kinds}
+            zero |= {kind: {"device": "cpu", "pin_memory": args._device().type != "cpu"} for kind in kinds}
         config = {"zero_optimization": zero}
     else:
         config = _own_config(args, say)

@@ -492,13 +492,12 @@ def timing(side, shape, mode, workload, options):
     logging.getLogger("prefnb").addHandler(notices)
     rows = preference_rows(workload, BATCH * options.steps, shrink=40 if options.tiny else 1)
     model = timed_model(shape, mode, options)
-    if side != "prefnb":  # cuDNN's attention builds a plan for each new length, which would flatter prefnb
-        torch.backends.cuda.enable_cudnn_sdp(False)
     gc.collect()
     devices.release_memory(device)
     getattr(torch.get_device_module(device), "reset_peak_memory_stats", lambda: None)()
     began = now()
-    found = SIDES[side](model, rows, mode, ends, options)
+    with nullcontext() if side == "prefnb" else devices.any_length_attention():  # or cuDNN would flatter prefnb
+        found = SIDES[side](model, rows, mode, ends, options)
     seconds = (ends[1] - ends[0]) / (options.steps - 1) + found.get("ahead", 0) / options.steps
     start_up = ends[1] - began - options.steps * seconds
     assert abs(found["losses"][0] - math.log(2)) < 0.05, f"the first loss is {found['losses'][0]}"

@@ -1146,6 +1146,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'prefnb/distributed/devices.py'),
                                             'prefnb.distributed.devices._tried': ( 'distributed/devices.html#_tried',
                                                                                    'prefnb/distributed/devices.py'),
+                                            'prefnb.distributed.devices.any_length_attention': ( 'distributed/devices.html#any_length_attention',
+                                                                                                 'prefnb/distributed/devices.py'),
                                             'prefnb.distributed.devices.autocast': ( 'distributed/devices.html#autocast',
                                                                                      'prefnb/distributed/devices.py'),
                                             'prefnb.distributed.devices.backend': ( 'distributed/devices.html#backend',

@@ -341,3 +341,17 @@ def test_tf32_holds_in_every_pass_and_is_put_back(wanted, tmp_path, monkeypatch)
 def test_tf32_is_refused_where_it_would_do_nothing(tmp_path):
     with pytest.raises(ConfigError, match="tf32 needs an NVIDIA GPU"):
         prefnb.SFTTrainer(tiny_model(), prefnb.SFTConfig(output_dir=str(tmp_path), tf32=True), rows("SFT", 2))
+
+
+def test_attention_never_goes_to_cudnn_which_plans_anew_for_each_length(tmp_path):
+    seen, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    trainer = make("DPO", tiny_model(), tmp_path, gradient_checkpointing=True, max_steps=1, save_steps=None)
+    trainer.start()
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", watched):
+        trainer.train()
+    assert seen and not any(seen) and torch.backends.cuda.cudnn_sdp_enabled()

@@ -150,6 +150,17 @@ def tf32(wanted: bool | None) -> Iterator[None]:
         yield
 
 # %% ../../nbs/distributed/00_devices.ipynb #c11
+@contextmanager
+def any_length_attention() -> Iterator[None]:
+    """A context in which SDPA uses only kernels that need no plan for each length."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+# %% ../../nbs/distributed/00_devices.ipynb #c13
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on `device`."""
     if device.type in _BACKENDS:
@@ -187,7 +198,7 @@ def release_memory(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
-# %% ../../nbs/distributed/00_devices.ipynb #c14
+# %% ../../nbs/distributed/00_devices.ipynb #c16
 def random_state(device: torch.device) -> dict[str, Tensor]:
     """The state of torch's generators, by kind of device."""
     own = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
@@ -200,7 +211,7 @@ def set_random_state(device: torch.device, state: dict[str, Tensor]) -> None:
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
-# %% ../../nbs/distributed/00_devices.ipynb #c17
+# %% ../../nbs/distributed/00_devices.ipynb #c19
 @settings
 class DeviceConfig:
     """How a step is executed."""

@@ -111,7 +111,7 @@ def choose_kernels(engine: Engine, examples: Sequence[Tokenized], steps: int) ->
     with patched([(scorer, "micro_batch_tokens", min(scorer.micro_batch_tokens, _TRIAL_TOKENS))]):
         batches = scorer.plan(examples, engine.data_ranks)[0]
     tree = Tree.of([replace(p, asked=p.asked.clip(max=_TRIAL_TOKENS)) for p in paths_of(batches[0].examples)])
-    with devices.tf32(engine.args.tf32):
+    with devices.tf32(engine.args.tf32), devices.any_length_attention():
         blocks = attention_seconds(TreeMask, calls, tree, device)
         if max(ranks.from_all(blocks)) * len(batches) * steps < _COMPILE_SECONDS:
             return

@@ -77,7 +77,7 @@ class Run:
         """What a run that has just been killed was doing."""
         said = self.said()
         steps = [int(line[5:].partition("/")[0]) for line in said.splitlines() if line.startswith("step ")]
-        if any(self.folder.glob(".unfinished-checkpoint-*")):
+        if any(self.folder.glob(".*checkpoint-*")):
             return "in a save"
         if STEPS in steps or self.newest() == STEPS:
             return "after the last step"

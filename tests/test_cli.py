@@ -182,6 +182,15 @@ print(json.dumps({"step": 4, "loss": beta * scale}), file=open(f"{output_dir}/lo
     assert runs.status.tolist() == ["stale", "stale"] and "loss" not in runs
 
 
+def test_a_run_that_never_began_shows_no_numbers_of_the_one_before():
+    log = """print('{"step": 4, "loss": 1}', file=open(f"{output_dir}/logging.jsonl", "w"), flush=True)"""
+    write_recipe("mine.ipynb", "x = 0", "assert x == 1", log, "1 / 0")
+    run_here("run", "mine.ipynb", *flags(x=1), status=1)
+    assert library.load_runs("runs").loss.tolist() == [1]
+    run_here("run", "mine.ipynb", *flags(x=2), status=1)
+    assert "loss" not in library.load_runs("runs")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -200,6 +200,7 @@ def _write(text: str, stream: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
 
 # %% ../../nbs/running/05_kernel.ipynb #c09
+_LEFT_OUT = {OPENING, "prefnb-usage"}  # cells that are not about this run
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -242,7 +243,7 @@ class _Engine(Engine):  # type: ignore[misc]
             options["save"]()
             manager.last_save_time = manager.now()
 
-        manager.nb.cells = [cell for cell in manager.nb.cells if OPENING not in cell.metadata.get("tags", [])]
+        manager.nb.cells = [cell for cell in manager.nb.cells if _LEFT_OUT.isdisjoint(cell.metadata.get("tags", []))]
         options["execution"].notebook, manager.save = manager.nb, save
         patience = {"startup_timeout": 600, "iopub_timeout": 600, "raise_on_iopub_timeout": False, "timeout": None}
         client = _Client(manager, km=options["kernel_manager"], coalesce_streams=True, **patience)

@@ -72,6 +72,8 @@ class RunFiles:
         self.earlier, self.state = read_record(folder), _training_state(folder)
         self.is_repeat = is_finished(folder, asked) and (folder / f"{self.name}.html").exists()
         self.has_result = self.earlier.get("status") == "finished"
+        is_same = is_recorded(self.earlier, asked)
+        self.earlier_log = self.earlier.get("earlier_log") if is_same else self.state.get("log")  # another request's
 
     def save_draft(self, status: str = "unfinished") -> None:
         """Write the notebook as far as it has run."""
@@ -85,8 +87,12 @@ class RunFiles:
             if failure and failure.log:
                 (new / "crash.log").write_text(failure.log, encoding="utf-8")
             if not self.has_result:
-                error = failure.error if failure else None
-                (new / "run.json").write_text(record_text({**self.asked, "status": status, "error": error}))
+                ending = {
+                    "status": status,
+                    "error": failure.error if failure else None,
+                    "earlier_log": self.earlier_log,
+                }
+                (new / "run.json").write_text(record_text({**self.asked, **ending}))
 
     def _set_result_aside(self) -> None:
         names = ["run.json", *(f"{self.earlier['recipe']}.{suffix}" for suffix in ("ipynb", "html"))]

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from prefnb import disk
 from prefnb.display import View, card, number, table, tag
 from prefnb.errors import DataError, redact
 from prefnb.running.recipe import Recipe
@@ -196,10 +197,12 @@ def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
     if read_record(folder.parent, "sweep.json").get("stale", {}).get(folder.name) == digest_of(record):
         why = "Its parameters, data, model or recipe have changed since it ran."
         return state | {"status": "stale", "error": why}, settings, {}
-    if str(state["error"]).startswith("ConfigError"):  # it was refused, so any log here is an earlier run's
+    log = folder / "logging.jsonl"
+    is_untouched = log.is_file() and disk.stamp(log)[:2] == record.get("earlier_log")
+    if is_untouched or str(state["error"]).startswith("ConfigError"):  # it never began, so the log is an earlier run's
         return state, settings | record.get("parameters", {}), {}
     numbers: dict[str, Any] = {}
-    for line in _bytes_of(folder / "logging.jsonl").splitlines():
+    for line in _bytes_of(log).splitlines():
         numbers |= {name: value for name, value in _object_in(line).items() if not isinstance(value, str | list | dict)}
     for name, interval in record.get("results", {}).items():
         numbers |= dict(zip([name, f"{name}_low", f"{name}_high"], interval, strict=True))

@@ -10,12 +10,11 @@ from pandas import DataFrame
 
 from prefnb.callbacks.events import Callback
 from prefnb.callbacks.monitors import FallingChosen
-from prefnb.data.fields import decoded
 from prefnb.losses.mixing import PreferenceSettings, preference_objective, rewards
 from prefnb.losses.objective import Objective, Step
 from prefnb.settings import setting, settings
 from prefnb.training.config import TrainingConfig
-from prefnb.training.evaluation import example_table
+from prefnb.training.evaluation import decoded, example_table
 from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/methods/01_dpo.ipynb #c04

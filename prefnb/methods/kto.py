@@ -14,13 +14,12 @@ import numpy as np
 from pandas import DataFrame
 
 from prefnb.data.examples import Tokenized
-from prefnb.data.fields import decoded
 from prefnb.errors import ConfigError, notify
 from prefnb.losses.objective import Objective, Step
 from prefnb.losses.unpaired import UnpairedSettings, labels, log_ratios, unpaired_objective
 from prefnb.settings import setting, settings
 from prefnb.training.config import TrainingConfig
-from prefnb.training.evaluation import example_table
+from prefnb.training.evaluation import decoded, example_table
 from prefnb.training.trainer import Trainer
 
 _CANDIDATES = 64

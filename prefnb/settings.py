@@ -83,25 +83,34 @@ def _converted(field: dataclasses.Field[object], value: object) -> object:
     return field.metadata["convert"](value) if "convert" in field.metadata else value
 
 
+def _checked(field: dataclasses.Field[object], given: object, hint: object) -> object:
+    value = _converted(field, given)
+    if value is None and field.default is None:  # a user's subclass may declare `name: str = None`
+        return None
+    try:
+        value = _fit(value, hint)
+    except TypeError:
+        wanted = hint.__name__ if isinstance(hint, type) else str(hint)
+        wanted = wanted.replace("typing.", "").replace("collections.abc.", "")
+        advice = did_you_mean(str(value), allowed_words(hint)) or f" It takes {wanted}."
+        raise ConfigError(f"{field.name} cannot be {value!r}.{advice}") from None
+    holds = {"at least": operator.ge, "above": operator.gt, "below": operator.lt}
+    for word, limit in field.metadata.get("limits", {}).items():
+        if limit is not None and isinstance(value, int | float) and not holds[word](value, limit):
+            raise ConfigError(f"{field.name} must be {word} {limit}, not {value}.")
+    return value
+
+
 def check_settings(config: AnyConfig) -> None:
-    """Convert each setting to its declared type and check its range, or raise a `ConfigError`."""
-    hints, holds = (
-        typing.get_type_hints(type(config)),
-        {"at least": operator.ge, "above": operator.gt, "below": operator.lt},
-    )
+    """Convert each setting to its declared type and check its range. One `ConfigError` names all that are wrong."""
+    hints, faults = typing.get_type_hints(type(config)), []
     for field in dataclasses.fields(config):
-        value, hint = _converted(field, getattr(config, field.name)), hints[field.name]
         try:
-            value = _fit(value, hint)
-        except TypeError:
-            wanted = hint.__name__ if isinstance(hint, type) else str(hint)
-            wanted = wanted.replace("typing.", "").replace("collections.abc.", "")
-            advice = did_you_mean(str(value), allowed_words(hint)) or f" It takes {wanted}."
-            raise ConfigError(f"{field.name} cannot be {value!r}.{advice}") from None
-        for word, limit in field.metadata.get("limits", {}).items():
-            if limit is not None and isinstance(value, int | float) and not holds[word](value, limit):
-                raise ConfigError(f"{field.name} must be {word} {limit}, not {value}.")
-        object.__setattr__(config, field.name, value)
+            object.__setattr__(config, field.name, _checked(field, getattr(config, field.name), hints[field.name]))
+        except ConfigError as fault:
+            faults.append(str(fault))
+    if faults:
+        raise ConfigError("\n".join(faults))
 
 
 def changed_settings(config: AnyConfig) -> dict[str, Any]:
@@ -129,12 +138,11 @@ def setting_advice(config_class: type, name: str, known: Sequence[str]) -> str:
     return f" {replacement}" if replacement else did_you_mean(name, known)
 
 # %% ../nbs/01_settings.ipynb #c12
-def _new(cls: type[AnyConfig], **given: object) -> AnyConfig:
+def _new(cls: type[AnyConfig], *positional: object, **given: object) -> AnyConfig:
     known = [field.name for field in dataclasses.fields(cls)]
     for name in given:
         if name not in known:
-            advice = getattr(cls, "_advice", lambda *given: setting_advice(cls, *given))(name, known)
-            raise ConfigError(f"{cls.__name__} has no setting {name!r}.{advice}")
+            raise ConfigError(f"{cls.__name__} has no setting {name!r}.{setting_advice(cls, name, known)}")
     return object.__new__(cls)
 
 
@@ -147,9 +155,9 @@ def _keep_repr(cls: type) -> None:
     type.__setattr__(cls, "__repr__", _repr)  # or a user's `@dataclass` would write one that lists every setting
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass_transform(kw_only_default=True)
 def settings(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen, keyword-only dataclass whose names, types and ranges are checked when it is made."""
+    """Make `cls` a keyword-only dataclass whose names, types and ranges are checked when it is made."""
     own_rules = vars(cls).get("__post_init__")
 
     def post_init(self: Any) -> None:
@@ -170,22 +178,9 @@ def settings(cls: type[T]) -> type[T]:
     }
     for name, method in methods.items():
         setattr(cls, name, method)
-    return dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+    return dataclasses.dataclass(kw_only=True)(cls)
 
 # %% ../nbs/01_settings.ipynb #c13
 @settings
 class Settings:
     """Base of the configs that do not use `@settings` yet."""
-
-    def __post_init__(self) -> None:
-        pass
-
-    @classmethod
-    def _advice(cls, name: str, known: list[str]) -> str:
-        return setting_advice(cls, name, known)
-
-    def to_dict(self) -> dict[str, Any]:
-        return settings_dict(self)
-
-    def _changed(self) -> dict[str, Any]:
-        return changed_settings(self)

@@ -188,7 +188,7 @@ def default_callbacks(args: Any) -> list[Callback]:
     callbacks: list[Callback] = [JsonlLog()]
     if not args.disable_tqdm:
         callbacks += [Progress(), LiveFigure()]
-    callbacks += [_TRACKERS[name]() for name in dict.fromkeys(args.report_to)]
+    callbacks += [_TRACKERS[name]() for name in dict.fromkeys(args.report_to) if name in _TRACKERS]
     if args.sample_generations:
         callbacks.append(SampleGenerations(args.sample_generations))
     if args.early_stopping_patience:

@@ -482,3 +482,39 @@ def test_template_variables_are_passed_on_or_refused():
     assert tokenizer.decode(ExampleTokenizer(tokenizer, config).prompt([says("user", "Hi")])).startswith("glad")
     with pytest.raises(ConfigError, match="never reads"):
         ExampleTokenizer(tokenizer, replace(config, chat_template_kwargs={"moood": "glad"}))
+
+
+@pytest.mark.parametrize("completion_only", [True, None, False])
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
+def test_rows_are_sliced_and_scored_as_trl_does(mode, completion_only):
+    tokenizer, draw, limit = tiny_tokenizer(), random.Random(6), 40
+    kept = slice(limit) if mode == "keep_start" else slice(-limit, None)
+    chats = [[says("user", text(draw, 16)), says("assistant", text(draw, 16))] for _ in range(40)]
+    config = SupervisedDataConfig(max_length=limit, on_long_row=mode, completion_only_loss=completion_only)
+    for as_messages in (True, False):
+        rows = [{"messages": chat} if as_messages else {"prompt": chat[:1], "completion": chat[1:]} for chat in chats]
+        everything = completion_only is False or (completion_only is None and as_messages)
+        expected, lengths = [], []
+        for chat in chats:
+            ids = tokenizer.apply_chat_template(chat, return_dict=False)
+            asked = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False)
+            marks = [everything or at >= len(asked) for at in range(len(ids))][kept]
+            expected += [(ids[kept], [False, *marks[1:]])] if any(marks) else []
+            lengths.append(len(ids))
+        store = prepare(rows, tokenizer, config, job="sft", quiet=True)
+        assert [(each.sequence().ids.tolist(), each.sequence().scored.tolist()) for each in store] == expected
+        assert store.report.longest == max(lengths) and store.report.counts.get("too_long", 0) == 40 - len(expected)
+        assert store.report.counts["cut"] == sum(length > limit for length in lengths) - (40 - len(expected))
+
+
+def test_a_sliced_pair_keeps_one_prompt():
+    tokenizer, example = tiny_tokenizer(), pair("the sky is " * 3 + "the", " blue" * 6, " green")
+    whole = ExampleTokenizer(tokenizer, DataConfig())(example)
+    limit = len(whole.prompt) + 3
+    start, end = (
+        ExampleTokenizer(tokenizer, DataConfig(max_length=limit, on_long_row=mode))(example)
+        for mode in ("keep_start", "keep_end")
+    )
+    assert all(start.sequence(at).ids.tolist() == whole.sequence(at).ids[:limit].tolist() for at in (0, 1))
+    assert end.sequence(0).ids.tolist() == whole.sequence(0).ids[-limit:].tolist()
+    assert end.answers[1].tolist() == whole.answers[1].tolist()

@@ -52,7 +52,9 @@ class DataConfig(Settings):
     max_length: int | None = setting(
         1024, "Most tokens in a prompt with one answer. None: the model's context.", at_least=2
     )
-    on_long_row: Literal["cut", "skip", "error"] = setting("cut", "What becomes of a row longer than max_length.")
+    on_long_row: Literal["cut", "skip", "error", "keep_start", "keep_end"] = setting(
+        "cut", "What becomes of a row longer than max_length. keep_start and keep_end slice it as TRL does."
+    )
     truncation_field: str | None = setting(
         None, 'What is cut first: "prompt", "answer" or a field of prompt_template. None: whichever is longer.'
     )
@@ -81,7 +83,7 @@ class DataConfig(Settings):
         check_rampup(self.rampup_batch_size, self.global_batch_size)
         chosen = [name for name in ("truncation_field", "truncation_side") if getattr(self, name) is not None]
         if chosen and self.on_long_row != "cut":
-            raise ConfigError(f"{chosen[0]} has no effect with on_long_row={self.on_long_row!r}: no row is cut.")
+            raise ConfigError(f"{chosen[0]} has no effect with on_long_row={self.on_long_row!r}. It needs 'cut'.")
         known = ["prompt", "answer", *template_fields(self)]
         if self.truncation_field is not None:
             object.__setattr__(self, "truncation_field", plain_name(self.truncation_field))
@@ -100,7 +102,9 @@ class SupervisedDataConfig(DataConfig):
     prompt_template: str | None = setting(
         None, 'Lays out fields of a row; the last is the answer. None: "{input} {output}" for rows with those fields.'
     )
-    completion_only_loss: bool = setting(True, "Score the answers only. False: score every token.")
+    completion_only_loss: bool | None = setting(
+        True, "Score the answers only. False: every token. None, as in TRL: every token of `messages` rows only."
+    )
     packed_sequence_size: int | None = setting(None, "Pack examples to this many tokens before training.", at_least=2)
     packing_order: PackingOrder = setting("best_fit_decreasing", "How examples are assigned to packs.")
 

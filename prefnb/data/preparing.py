@@ -194,23 +194,28 @@ class _RowTokenizer:
         where, config = example.origin or f"row {row}", self.tokenize.config
         shaped, finding = for_job(example, self.job)
         found, done = Counter([finding] if finding else []), []
+        as_in_trl = self.job == "sft" and getattr(config, "completion_only_loss", True) is None
+        whole_chat = as_in_trl and example.kind == "conversation" and not self.tokenize.encoder_decoder
         try:
             if not example.origin and is_damaged(json.dumps(vars(example), ensure_ascii=False, default=str)):
                 raise DataError(f"{where}: the text has half of a character (a lone surrogate).")  # made by hand
             for each in shaped:
-                done.append(self.tokenize(each, row, room=self.room))
+                done.append(self.tokenize(each, row, room=self.room, whole_chat=whole_chat))
                 lost = found["cut_tokens"] + self.tokenize.findings["cut_tokens"]
                 found |= self.tokenize.findings  # rows are counted, even if they give two examples
                 found["cut_tokens"] = lost
             if self.job not in ("sft", "dpo", "kto"):
                 del found["plain"]
-            if finding == "unpaired" and found["cut"] and np.array_equal(done[0].answers[0], done[1].answers[0]):
+            was_cut = found["cut"] and config.on_long_row == "cut"
+            if finding == "unpaired" and was_cut and np.array_equal(done[0].answers[0], done[1].answers[0]):
                 done = self._halves(example, row)
         except DataError as error:
             long = isinstance(error, TooLong)
             if (config.on_long_row if long else config.on_bad_row) == "error":
                 raise
-            return ([], Counter(["too_long"]), where) if long else ([], Counter(["unusable"]), str(error))
+            if long:
+                return [], Counter(too_long=1, length=self.tokenize.findings["length"]), where
+            return [], Counter(unusable=1), str(error)
         return done, found, where
 
     def _halves(self, pair: Example, row: int) -> list[Tokenized]:
@@ -269,6 +274,7 @@ def _tokenized(task: _RowTokenizer, rows: Iterator[tuple[int, Example]], report:
         workers = 1
     results = _in_workers(task, rows, workers) if workers > 1 else itertools.starmap(task, rows)
     for done, found, where in tqdm(results, "Tokenise", unit=" rows", delay=3, leave=False, disable=None):
+        report.longest = max(report.longest, found.pop("length", 0))
         report.note(found, where)
         kept += len(done)
         yield from done

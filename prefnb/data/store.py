@@ -67,6 +67,7 @@ class Report:
     unused: list[str] = field(default_factory=list)  # columns that the layout does not read
     consumed: list[str] = field(default_factory=list)  # columns that became tokens
     limit: int | None = None
+    longest: int = 0  # tokens of the longest prompt with one answer, before any cut
     rows: int = 0  # read without fault
     skipped: int = 0  # not read, as broken
     kinds: dict[str, int] = field(default_factory=dict)  # of those rows

@@ -102,6 +102,10 @@ def _score_everything(tokens: Tokenized) -> Tokenized:
     return replace(tokens, prompt=tokens.prompt[:1], answers=answers, scored=scored)
 
 # %% ../../nbs/data/10_tokenizing.ipynb #c17
+class TooLong(DataError):
+    """A row does not fit, and may not or cannot be cut."""
+
+
 def _cut_answers(tokens: Tokenized, room: int, side: str, separate: bool) -> Tokenized:
     """Each answer within `room` tokens. Unless they are `separate` answers, one with nothing scored is left out."""
     answers, masks = [], []
@@ -114,6 +118,19 @@ def _cut_answers(tokens: Tokenized, room: int, side: str, separate: bool) -> Tok
     if tokens.answers and (not answers or (separate and len(answers) < len(tokens.answers))):
         raise DataError("no scored token of an answer lies within max_length.")
     return replace(tokens, answers=tuple(answers), scored=tuple(masks))
+
+
+def _sliced(tokens: Tokenized, limit: int, side: str, separate: bool) -> Tokenized:
+    """The first or the last `limit` tokens of the prompt with each answer. All answers keep one prompt."""
+    if side == "right":
+        if not any(mask[: max(limit - len(tokens.prompt), 0)].any() for mask in tokens.scored):
+            raise TooLong(f"no scored token lies within the first {limit}.")
+        return _cut_answers(tokens, limit - len(tokens.prompt), side, separate)
+    longest = max(tokens.answers, key=len)
+    prompt = tokens.prompt[-max(limit - len(longest), 1) :]
+    if len(tokens.answers) == 1 and len(longest) >= limit:
+        prompt = longest[-limit:][:1]
+    return _cut_answers(replace(tokens, prompt=prompt), limit - len(prompt), side, separate)
 
 
 def _made_alike(tokens: Tokenized, cut: Tokenized, pairs: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
@@ -171,6 +188,12 @@ class _UncutTokenizer:
             return self.encoder.source(example.prompt) if self.encoder_decoder else self.encoder.text(example.prompt)
         text = self.template(example.prompt, _variables(example), to_answer=True)
         return np.append(self.template.ids(text), self._closing)
+
+    def whole_chat(self, example: Example) -> Tokenized:
+        """A conversation as one rendering, scored from its second token."""
+        chat = messages_of(example.prompt) + messages_of(example.answers[0])
+        ids = self.template.ids(self.template(chat, _variables(example)))
+        return Tokenized.of(ids[:1], ids[1:])
 
     def frame(self, example: Example, prompt: Ids) -> tuple[int, int]:
         """How many tokens at the start and at the end of `prompt` truncation has to keep."""
@@ -265,10 +288,6 @@ def _oddities(encoder: TextEncoder, example: Example, tokens: Tokenized, was_cut
     }
 
 # %% ../../nbs/data/10_tokenizing.ipynb #c23
-class TooLong(DataError):
-    """A row does not fit, and the settings forbid cutting it."""
-
-
 class ExampleTokenizer:
     """Examples to tokens, for one tokenizer and one set of settings."""
 
@@ -283,7 +302,8 @@ class ExampleTokenizer:
     ) -> None:
         self.config, self.encoder_decoder, self.context = config, encoder_decoder, context
         self.limit = length_limit(config, context)
-        self.everything = not getattr(config, "completion_only_loss", True)
+        self.everything = getattr(config, "completion_only_loss", True) is False
+        self.slices = {"keep_start": "right", "keep_end": "left"}.get(config.on_long_row)  # the side that is lost
         if encoder_decoder and self.everything:
             raise ConfigError("completion_only_loss=False needs a causal model: an encoder predicts no tokens.")
         self.uncut = _UncutTokenizer(tokenizer, config, encoder_decoder, day)
@@ -294,20 +314,26 @@ class ExampleTokenizer:
         if encoder_decoder and field in ("prompt", "answer") and side is None:
             raise ConfigError("truncation_field has no effect here: encoder and decoder each have max_length to fill.")
         self.prompt_side = "left" if cuts_answer else side or "left"
-        self.answer_side = (side or "right") if cuts_answer else "right"
+        self.answer_side = self.slices or (side if side and cuts_answer else "right")
         self.findings: Counter[str] = Counter()  # about the last example
 
-    def __call__(self, example: Example, row: int = 0, *, room: int = 0) -> Tokenized:
-        """The tokens of example number `row`. `room` is how many to leave free after the prompt, for generating."""
+    def __call__(self, example: Example, row: int = 0, *, room: int = 0, whole_chat: bool = False) -> Tokenized:
+        """The tokens of example number `row`. `room` is how many to leave free after the prompt, for generating.
+
+        With `whole_chat`, a conversation is rendered once, and every token of it is scored.
+        """
         self.findings = Counter()
         try:
             example = self.adapt(example, self.findings)
-            uncut = self.uncut(example, self.findings, self.limit if self.answer_side == "right" else None)
+            reach = self.limit if self.answer_side == "right" else None
+            uncut = self.uncut.whole_chat(example) if whole_chat else self.uncut(example, self.findings, reach)
+            if self.everything and self.slices and uncut.answers and not room:
+                uncut = _score_everything(uncut)  # a slice may then keep nothing but the prompt
             tokens = self._fit(example, replace(uncut, pairs=example.pairs, pair_columns=example.pair_columns), room)
         except (DataError, ConfigError) as error:
             raise type(error)(f"{example.origin or f'row {row}'}: {error}") from None
         self.findings.update(_oddities(self.uncut.encoder, example, tokens, was_cut=bool(self.findings["cut_answer"])))
-        if self.everything and tokens.answers and not room:
+        if self.everything and not self.slices and tokens.answers and not room:
             tokens = _score_everything(tokens)
         tokens = replace(tokens, scores=example.scores, label=example.label, columns=example.columns)
         return replace(tokens, row=row, origin=example.origin)
@@ -344,24 +370,33 @@ class ExampleTokenizer:
         """`tokens`, cut to the limit."""
         longest, prompt = max(map(len, tokens.answers), default=0), tokens.prompt
         length = max(len(prompt), longest) if self.encoder_decoder else len(prompt) + max(longest, room)
+        self.findings["length"] = length
         if self.limit is None or length <= self.limit:
             return tokens
-        if self.config.on_long_row != "cut":
+        if self.config.on_long_row in ("skip", "error"):
             cure = ", the model's context length. Set" if self.limit == self.context else ". Raise it, or set"
             raise TooLong(f"it has {length} tokens, and the limit is {self.limit}{cure} on_long_row='cut'.")
-        separate = example.kind != "conversation"
-        if self.encoder_decoder or room or not longest:
-            prompt = self._shorten(example, prompt, room)
+        if self.slices and longest and not (self.encoder_decoder or room):
+            cut = _sliced(tokens, self.limit, self.slices, separate=example.kind != "conversation")
         else:
-            prompt = self._cut_prompt(example, prompt, longest if separate else _first_turn_end(tokens), self.limit)
-        free = self.limit - (0 if self.encoder_decoder else len(prompt))
-        cut = _cut_answers(replace(tokens, prompt=prompt), free, self.answer_side, separate)
-        rivals = list(combinations(range(len(tokens.answers)), 2)) if example.kind == "choice" else tokens.pairs
-        if _made_alike(tokens, cut, rivals):
-            cut = self._kept_apart(replace(tokens, prompt=prompt), cut, free, rivals)
-        self.findings.update(cut=1, cut_prompt=int(len(prompt) < len(tokens.prompt)), cut_answer=int(longest > free))
+            cut = self._cut(example, tokens, self.limit, room)
+        cut_prompt = len(cut.prompt) < len(prompt)
+        cut_answer = longest > self.limit - (0 if self.encoder_decoder else len(cut.prompt))
+        self.findings.update(cut=1, cut_prompt=int(cut_prompt), cut_answer=int(cut_answer))
         self.findings["cut_tokens"] = tokens.size - cut.size
         return cut
+
+    def _cut(self, example: Example, tokens: Tokenized, limit: int, room: int) -> Tokenized:
+        """Share out the limit between the prompt and the answers, and keep rival answers different."""
+        separate, longest = example.kind != "conversation", max(map(len, tokens.answers), default=0)
+        if self.encoder_decoder or room or not longest:
+            prompt = self._shorten(example, tokens.prompt, room)
+        else:
+            prompt = self._cut_prompt(example, tokens.prompt, longest if separate else _first_turn_end(tokens), limit)
+        tokens, free = replace(tokens, prompt=prompt), limit if self.encoder_decoder else limit - len(prompt)
+        cut = _cut_answers(tokens, free, self.answer_side, separate)
+        rivals = list(combinations(range(len(tokens.answers)), 2)) if example.kind == "choice" else tokens.pairs
+        return self._kept_apart(tokens, cut, free, rivals) if _made_alike(tokens, cut, rivals) else cut
 
     def _kept_apart(self, tokens: Tokenized, cut: Tokenized, room: int, rivals: Sequence[tuple[int, int]]) -> Tokenized:
         """The cut that keeps the most `rivals` different, without the pairs that are still alike."""

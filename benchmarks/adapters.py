@@ -10,39 +10,38 @@ from pathlib import Path
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from prefnb.models.adapters import adapt
-from prefnb.models.loading import load_model, load_tokenizer
-from prefnb.models.merging import can_merge
-from prefnb.models.presets import PRESETS, attached
-from prefnb.models.saving import save_model
+import prefnb
+
+PRESETS = ["ia3", "lora", "layernorm", "bitfit", "bottleneck", "compacter", "prompt", "prefix", "intrinsic", "fish"]
+ROWS = [{"prompt": "What is the capital of France?", "completion": " The capital of France is Paris."}]
 
 
 def measure(name, preset, folder):
     """One row of the table. A step of SGD moves the adapter first, since a new one changes nothing."""
-    plain, ids = (
-        load_model(name),
-        load_tokenizer(name)("The capital of France is Paris.", return_tensors="pt").input_ids,
-    )
-
-    def loss(model):
-        return model(input_ids=ids, labels=ids).loss
+    step = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "bf16": False, "disable_tqdm": True}
+    trainer = prefnb.SFTTrainer(name, prefnb.SFTConfig(output_dir=folder, adapter=preset, **step), ROWS)
+    ids = trainer.processing_class(ROWS[0]["completion"], return_tensors="pt").input_ids
 
     @torch.no_grad()
     def logps(model):
-        return model(input_ids=ids, labels=ids).logits[0, -ids.shape[1] :].log_softmax(-1).gather(1, ids.T)
+        given = ids.to(model.device)
+        logits = model.eval()(input_ids=given, labels=given).logits[0, -ids.shape[1] :]
+        return logits.log_softmax(-1).cpu().gather(1, ids.T)
 
-    model = adapt(plain, adapter=preset, example_losses=lambda: [loss(plain)])
-    trained, fresh = [p for p in model.parameters() if p.requires_grad], logps(model)
-    loss(model).backward()
-    torch.nn.utils.clip_grad_norm_(trained, 1.0)
-    torch.optim.SGD(trained, lr=0.1).step()
-    tuned = logps(model)
+    fresh = logps(trainer.model)
+    trainer.train()
+    tuned = logps(trainer.model)
+    trainer.save_model()
+    try:
+        merged = logps(prefnb.load_model(prefnb.export(folder, folder / "merged", merge=True)))
+    except prefnb.ConfigError:
+        merged = None
 
-    size = (save_model(model, None, folder / "adapter") / "adapter_model.safetensors").stat().st_size
-    merges = can_merge(attached(model)) and save_model(model, None, folder / "merged", merge=True)
-    row = [preset, f"{sum(p.numel() for p in trained):,}", f"{size / 1e6:.2f}"]
-    others = [fresh, logps(load_model(folder / "adapter")), logps(load_model(merges)) if merges else None]
-    return row + ["" if other is None else f"{(other - tuned).abs().max():.1g}" for other in others]
+    count = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+    size = (folder / "model/adapter_model.safetensors").stat().st_size
+    others = [fresh, logps(prefnb.load_model(folder)), merged]
+    gaps = ["" if other is None else f"{(other - tuned).abs().max():.1g}" for other in others]
+    return [preset, f"{count:,}", f"{size / 1e6:.2f}", *gaps]
 
 
 if __name__ == "__main__":

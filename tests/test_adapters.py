@@ -8,55 +8,18 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from jobs import save_tiny
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from tuning import IDS, ROWS, as_if_trained, logits, perturbed, saved, saved_base, trained, trained_names, trainer_of
 
 import prefnb
-from prefnb import ConfigError
-from prefnb.models.adapters import adapt, base_only, can_switch_off
-from prefnb.models.loading import load_model, load_tokenizer
-from prefnb.models.saving import save_model
+from prefnb import ConfigError, load_model
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-IDS = torch.tensor([[5, 6, 7, 8]])
-PAIRS = [{"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}] * 2
-TEXTS = [{"prompt": "The grass is", "completion": " green."}] * 2
 FORMATS = Path(__file__).parent / "formats/v1/adapters"
-
-
-def logits(model):
-    return model.eval()(input_ids=IDS, labels=IDS).logits.detach()
-
-
-def trained(model):
-    return [name for name, p in model.named_parameters() if p.requires_grad]
-
-
-def perturbed(model):
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
-    return model
-
-
-def saved_base(folder, kind="llama", **config):
-    tiny_model(kind, **config).save_pretrained(folder / "base-model")
-    tiny_tokenizer().save_pretrained(folder / "base-model")
-    return folder / "base-model"
-
-
-def train(job, model, folder, peft_config=None, **settings):
-    usual = {"learning_rate": 1e-2, "max_steps": 2, "logging_steps": 1, "save_steps": None, "disable_tqdm": True}
-    args = getattr(prefnb, f"{job}Config")(output_dir=folder, bf16=False, **usual, **settings)
-    data = TEXTS if job == "SFT" else PAIRS
-    trainer = getattr(prefnb, f"{job}Trainer")(model, args, data, peft_config=peft_config)
-    trainer.train()
-    return trainer
-
-
 QV = ["q_proj", "v_proj"]
 CONFIGS = {
     "lora on a tied head": ("llama", peft.LoraConfig(target_modules=[*QV, "lm_head"])),
@@ -79,29 +42,51 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_peft_config_is_saved_reopened_and_merged(name, tmp_path):
+def test_a_peft_config_is_trained_saved_reopened_and_merged(name, tmp_path):
     kind, config = CONFIGS[name]
     auto = AutoModelForSeq2SeqLM if kind in ("t5", "bart") else AutoModelForCausalLM
     base, given = saved_base(tmp_path, kind, tie_word_embeddings=True), config.to_dict()
-    model = perturbed(adapt(load_model(base), peft_config=config))
-    expected = logits(model)
+    trainer = trained(base, tmp_path / "run", "DPO", peft_config=config, learning_rate=0.05)
+    expected = logits(trainer.model)
     assert config.to_dict() == given
-    assert not torch.allclose(expected[:, -4:], logits(load_model(base)), atol=1e-4)
+    assert not torch.allclose(expected[:, -IDS.shape[1] :], logits(load_model(base)), atol=1e-4)
 
-    folder = save_model(model, None, tmp_path / "adapter")
+    metrics = trainer.evaluate()
+    reference = metrics["eval_logps/chosen"] - metrics["eval_rewards/chosen"] / trainer.args.beta
+    assert reference == pytest.approx(prefnb.score(base, ROWS["DPO"])["logp"][0], abs=1e-3)
+
+    folder = saved(trainer, tmp_path / "adapter")
     again = load_model(folder)
     torch.testing.assert_close(logits(again), expected)
-    assert trained(again) == trained(model)
+    assert trained_names(again) == trained_names(trainer.model)
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(auto.from_pretrained(base), folder)), expected)
     if not config.is_prompt_learning:
-        merged = auto.from_pretrained(save_model(model, None, tmp_path / "merged", merge=True))
+        merged = auto.from_pretrained(saved(trainer, tmp_path / "merged", merge=True))
         torch.testing.assert_close(logits(merged), expected, atol=2e-5, rtol=1e-5)
-    if can_switch_off(model):
-        with base_only(model):
-            torch.testing.assert_close(logits(model), logits(load_model(base)))
-    else:
-        assert name in ("pissa", "lora on the head of gpt2")  # these two touch the base
-    assert torch.equal(logits(model), expected)
+    assert torch.equal(logits(trainer.model), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "layers"),
+    [
+        ("glm4", {}, {"q_proj", "v_proj"}),
+        ("mixtral", {}, {"q_proj", "v_proj"}),
+        ("qwen3_moe", {"lora_target_modules": ["q_proj", "down_proj"], "lora_dropout": 0.0}, {"q_proj", "experts"}),
+    ],
+)
+def test_use_peft_finds_its_layers_in_recent_models(kind, settings, layers, tmp_path, caplog):
+    base = saved_base(tmp_path, kind)
+    trainer = trained(base, tmp_path / "run", use_peft=True, **settings)
+    assert {name.partition(".lora_")[0].rpartition(".")[2] for name in trained_names(trainer.model)} == layers
+    merged = saved(trainer, tmp_path / "merged", merge=True)
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(merged)), logits(trainer.model))
+    assert load_file(merged / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    assert "no layer is called" not in caplog.text
+
+
+def test_a_misspelt_target_is_reported(tmp_path, caplog):
+    trainer_of(tiny_model(), tmp_path, use_peft=True, lora_target_modules=["q_proj", "v_prj"])
+    assert "no layer is called v_prj" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -109,11 +94,11 @@ def test_a_peft_config_is_saved_reopened_and_merged(name, tmp_path):
 )
 @pytest.mark.parametrize("through", ["memory", "a folder"])
 def test_dpo_starts_from_the_sft_model_and_its_folder_is_complete(first, second, through, tmp_path):
-    sft = train("SFT", saved_base(tmp_path), tmp_path / "sft", adapter=first)
-    after_sft = prefnb.score(sft.model, PAIRS)["logp"]
+    sft = trained(saved_base(tmp_path), tmp_path / "sft", adapter=first)
+    after_sft = prefnb.score(sft.model, ROWS["DPO"])["logp"]
     if through == "a folder":
         sft.save_model()
-    dpo = train("DPO", sft.model if through == "memory" else tmp_path / "sft/model", tmp_path / "dpo", adapter=second)
+    dpo = trained(sft.model if through == "memory" else tmp_path / "sft/model", tmp_path / "dpo", "DPO", adapter=second)
     assert dpo.history["loss"][0] == pytest.approx(math.log(2), abs=1e-5)
     assert dpo.history["logps/chosen"][0] == pytest.approx(after_sft[0], abs=1e-4)
     assert dpo.history["loss"][1] < math.log(2)
@@ -137,11 +122,11 @@ def test_an_adapter_that_peft_saved_can_be_trained(way, tmp_path):
         "folder": lambda: load_model(folder),
         "merged by peft": lambda: load_model(folder).merge_and_unload(),
     }[way]()
-    model = adapt(model, adapter="ia3" if way == "merged by peft" else None)
-    torch.testing.assert_close(logits(model), logits(theirs))
-    assert len(trained(model)) == (6 if way == "merged by peft" else 10)
-    save_model(perturbed(model), None, tmp_path / "ours")
-    torch.testing.assert_close(logits(load_model(tmp_path / "ours")), logits(model))
+    trainer = trainer_of(model, tmp_path / "run", adapter="ia3" if way == "merged by peft" else None)
+    torch.testing.assert_close(logits(trainer.model), logits(theirs))
+    assert len(trained_names(trainer.model)) == (6 if way == "merged by peft" else 10)
+    expected = logits(perturbed(trainer.model))
+    torch.testing.assert_close(logits(load_model(saved(trainer, tmp_path / "ours"))), expected)
 
 
 @pytest.mark.parametrize("added", [0, 4])
@@ -164,7 +149,8 @@ def test_a_folder_opens_as_peft_opens_it(config, options, added, tmp_path):
     tokenizer.save_pretrained(tmp_path / "theirs")
     ours = load_model(tmp_path / "theirs")
     torch.testing.assert_close(logits(ours), logits(theirs))
-    torch.testing.assert_close(logits(load_model(save_model(ours, None, tmp_path / "ours"))), logits(theirs))
+    exported = prefnb.export(tmp_path / "theirs", tmp_path / "ours")
+    torch.testing.assert_close(logits(load_model(exported)), logits(theirs))
 
 
 def test_an_adapter_keeps_the_revision_of_its_base(tmp_path, monkeypatch):
@@ -172,11 +158,11 @@ def test_an_adapter_keeps_the_revision_of_its_base(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     (tmp_path / "models--org--base/refs").mkdir(parents=True)
     for seed, revision in enumerate(["main", "early"]):
-        save_model(tiny_model(seed=seed), tiny_tokenizer(), tmp_path / "models--org--base/snapshots" / (f"{seed}" * 40))
+        save_tiny(tmp_path / "models--org--base/snapshots" / (f"{seed}" * 40), seed=seed)
         (tmp_path / "models--org--base/refs" / revision).write_text(f"{seed}" * 40)
-    model = adapt(load_model("org/base", model_revision="early"), peft_config={})
-    assert torch.equal(logits(model), logits(tiny_model(seed=1)))
-    folder = save_model(perturbed(model), None, tmp_path / "adapter")
+    trainer = trainer_of("org/base", tmp_path / "run", model_revision="early", use_peft=True)
+    assert torch.equal(logits(trainer.model), logits(tiny_model(seed=1)))
+    model, folder = perturbed(trainer.model), saved(trainer, tmp_path / "adapter")
     (folder / "adapter.json").unlink()  # as peft writes it
     for again in (load_model(folder), peft.AutoPeftModelForCausalLM.from_pretrained(folder)):
         assert torch.equal(logits(again), logits(model))
@@ -190,22 +176,21 @@ def test_vectors_that_peft_saved_without_their_network_can_be_trained(kind, tmp_
     theirs.save_pretrained(tmp_path / "theirs")
     model = load_model(tmp_path / "theirs")
     torch.testing.assert_close(logits(model), logits(theirs))
-    assert len(trained(model)) == 1
+    assert len(trained_names(model)) == 1
 
 
 @pytest.mark.parametrize("preset", ["ia3", "bitfit", "prompt", "intrinsic"])
 def test_a_regex_decides_what_trains_and_frozen_parts_are_kept(preset, tmp_path):
-    base = saved_base(tmp_path)
-    model = perturbed(adapt(load_model(base), adapter=preset))
+    model = as_if_trained(saved_base(tmp_path), tmp_path / "first", adapter=preset).model
     before = logits(model)
-    model = adapt(model, train_regex=r"lm_head\.weight")
-    assert len(trained(model)) == 1 and torch.equal(logits(model), before)
-    save_model(perturbed(model), None, tmp_path / "adapter")
-    torch.testing.assert_close(logits(load_model(tmp_path / "adapter")), logits(model))
+    trainer = trainer_of(model, tmp_path / "second", train_regex=r"lm_head\.weight")
+    assert len(trained_names(trainer.model)) == 1 and torch.equal(logits(trainer.model), before)
+    expected = logits(perturbed(trainer.model))
+    torch.testing.assert_close(logits(load_model(saved(trainer, tmp_path / "adapter"))), expected)
 
 
 def test_a_regex_alone_moves_only_its_matches_and_saves_a_whole_model(tmp_path):
-    trainer = train("SFT", saved_base(tmp_path), tmp_path / "run", train_regex=r".*\.1\.mlp\.up.*", weight_decay=0.1)
+    trainer = trained(saved_base(tmp_path), tmp_path / "run", train_regex=r".*\.1\.mlp\.up.*", weight_decay=0.1)
     trainer.save_model()
     after = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
     moved = [name for name, before in tiny_model().state_dict().items() if not torch.equal(before, after[name])]
@@ -223,9 +208,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("preset", ["lora", "prefix", "bitfit", "fish"])
 def test_a_file_that_does_not_fit_is_refused(preset, tmp_path):
-    plain = tiny_model()
-    model = adapt(plain, adapter=preset, example_losses=lambda: [plain(IDS, labels=IDS).loss])
-    file = save_model(model, None, tmp_path / "adapter") / "adapter_model.safetensors"
+    folder = saved(trainer_of(tiny_model(), tmp_path / "run", adapter=preset), tmp_path / "adapter")
+    file = folder / "adapter_model.safetensors"
     good = file.read_bytes()
     for fault, damage in DAMAGE.items():
         file.write_bytes(good)
@@ -233,56 +217,52 @@ def test_a_file_that_does_not_fit_is_refused(preset, tmp_path):
         damage(tensors, max(tensors))
         save_file(tensors, file)
         with pytest.raises(ConfigError, match=fault):
-            adapt(tiny_model(), adapter_file=file)
+            load_model(folder)
     file.write_bytes(good[:-9])
     with pytest.raises(ConfigError, match="damaged"):
-        adapt(tiny_model(), adapter_file=file)
+        load_model(folder)
     file.write_bytes(good)
     with pytest.raises(ConfigError, match="adapter is 'ia3'"):
-        adapt(tiny_model(), adapter="ia3", adapter_file=file)
-
-
-def test_a_fish_file_that_lost_a_whole_tensor_is_refused(tmp_path):
-    plain = tiny_model()
-    model = adapt(plain, adapter="fish", example_losses=lambda: [plain(IDS, labels=IDS).loss])
-    file = save_model(model, None, tmp_path / "adapter") / "adapter_model.safetensors"
-    save_file({key: t.clone() for key, t in load_file(file).items() if "lm_head" not in key}, file)
-    with pytest.raises(ConfigError, match="missing"):
-        adapt(tiny_model(), adapter_file=file)
+        trainer_of(tiny_model(), tmp_path / "other", adapter="ia3", adapter_file=file)
+    if preset == "fish":  # whose mask would look whole without one of its layers
+        save_file({key: t.clone() for key, t in load_file(file).items() if "lm_head" not in key}, file)
+        with pytest.raises(ConfigError, match="missing"):
+            load_model(folder)
 
 
 def test_a_bare_file_needs_the_name_of_its_adapter(tmp_path):
-    model = perturbed(adapt(tiny_model(), adapter="intrinsic", seed=7))
-    folder = save_model(model, None, tmp_path / "adapter")
-    file = shutil.move(folder / "adapter_model.safetensors", tmp_path / "bare.safetensors")
-    assert torch.equal(logits(adapt(tiny_model(), adapter="intrinsic", adapter_file=file)), logits(model))
+    trainer = as_if_trained(tiny_model(), tmp_path / "run", adapter="intrinsic", seed=7)
+    file = shutil.move(saved(trainer, tmp_path / "adapter") / "adapter_model.safetensors", tmp_path / "x.safetensors")
+    again = trainer_of(tiny_model(), tmp_path / "other", adapter="intrinsic", adapter_file=file)
+    assert torch.equal(logits(again.model), logits(trainer.model))
     with pytest.raises(ConfigError, match="Set adapter"):
-        adapt(tiny_model(), adapter_file=file)
+        trainer_of(tiny_model(), tmp_path / "other", adapter_file=file)
 
 
 def test_an_adapter_opens_by_its_name_on_the_hub_with_its_own_tokenizer(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    model, tokenizer = perturbed(adapt(load_model(saved_base(tmp_path)), adapter="bitfit")), tiny_tokenizer()
-    tokenizer.chat_template = "{{ messages[0].content }}"
-    save_model(model, tokenizer, tmp_path / "models--me--tuned/snapshots" / ("a" * 40))
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{# changed #}"
+    trainer = as_if_trained(saved_base(tmp_path), tmp_path / "run", adapter="bitfit", tokenizer=tokenizer)
+    trainer.save_model(tmp_path / "models--me--tuned/snapshots" / ("a" * 40))
     (tmp_path / "models--me--tuned/refs").mkdir()
     (tmp_path / "models--me--tuned/refs/main").write_text("a" * 40)
-    assert torch.equal(logits(load_model("me/tuned")), logits(model))
-    assert load_tokenizer("me/tuned").chat_template == tokenizer.chat_template
+    again = trainer_of("me/tuned", tmp_path / "other")
+    assert torch.equal(logits(again.model), logits(trainer.model))
+    assert again.processing_class.chat_template == tokenizer.chat_template
     with pytest.raises(ConfigError, match="no folder me/other"):
         load_model("me/other")
 
 
 def test_an_adapter_on_a_changed_base_is_refused_unless_that_base_is_named(tmp_path, caplog):
     base = saved_base(tmp_path)
-    folder = save_model(adapt(load_model(base), adapter="ia3"), None, tmp_path / "adapter")
-    load_model(folder)
-    assert "other weights" not in caplog.text
-    for settings in ({"dtype": "float16"}, {"dtype": "bfloat16"}, {"load_in_8bit": True}):  # the same, rounded
+    folder = saved(trainer_of(base, tmp_path / "run", adapter="ia3"), tmp_path / "adapter")
+    for settings in ({}, {"dtype": "float16"}, {"dtype": "bfloat16"}, {"load_in_8bit": True}):  # the same, rounded
         load_model(folder, **settings)
+    assert "other weights" not in caplog.text
     saved_base(tmp_path, seed=1)
-    for settings in ({}, {"load_in_8bit": True}):
+    for settings in ({}, {"load_in_8bit": True}, {"dtype": "float16"}):
         with pytest.raises(ConfigError, match="has other weights now"):
             load_model(folder, **settings)
     load_model(folder, base_model=base)
@@ -293,21 +273,21 @@ def test_an_adapter_on_a_changed_base_is_refused_unless_that_base_is_named(tmp_p
 
 
 @pytest.mark.parametrize("preset", ["ia3", "lora", "bitfit", "bottleneck", "compacter", "prefix"])
-def test_a_preset_that_finds_no_layer_says_so(preset):
+def test_a_preset_that_finds_no_layer_says_so(preset, tmp_path):
     model = tiny_model("mamba")
     with pytest.raises(ConfigError, match="has none"):
-        adapt(model, adapter=preset)
+        trainer_of(model, tmp_path, adapter=preset)
     assert all(p.requires_grad for p in model.parameters())
 
 
 @pytest.mark.parametrize("preset", ["lora", "compacter", "prompt", "prefix", "intrinsic"])
-def test_the_seed_alone_decides_a_new_adapter(preset):
+def test_the_seed_alone_decides_a_new_adapter(preset, tmp_path):
     def made(seed, noise):
         torch.manual_seed(noise)
-        return logits(perturbed(adapt(tiny_model(), adapter=preset, seed=seed)))
+        return logits(as_if_trained(tiny_model(), tmp_path, adapter=preset, seed=seed).model)
 
-    assert torch.equal(made(1, noise=0), made(1, noise=5))
-    assert not torch.equal(made(1, noise=0), made(2, noise=0))
+    first = made(1, noise=0)
+    assert torch.equal(first, made(1, noise=5)) and not torch.equal(first, made(2, noise=0))
 
 
 def formula_model():
@@ -320,11 +300,14 @@ def formula_model():
 
 
 @pytest.mark.parametrize("preset", ["lora", "compacter", "fish", "intrinsic"])
-def test_adapters_of_format_version_1_open(preset, caplog):
+def test_adapters_of_format_version_1_open(preset, tmp_path, caplog):
+    def last_logits(model):
+        return model.eval()(input_ids=torch.tensor([[5, 6, 7, 8]])).logits[0, -1, :8].tolist()
+
     expected = json.loads((FORMATS / "logits.json").read_text())[preset]
-    model = adapt(formula_model(), adapter_file=FORMATS / preset)
-    assert logits(model)[0, -1, :8].tolist() == pytest.approx(expected, abs=1e-4)
-    assert logits(formula_model())[0, -1, :8].tolist() != pytest.approx(expected, abs=1e-3)
+    model = trainer_of(formula_model(), tmp_path, adapter_file=FORMATS / preset).model
+    assert last_logits(model) == pytest.approx(expected, abs=1e-4)
+    assert last_logits(formula_model()) != pytest.approx(expected, abs=1e-3)
     assert "other weights" not in caplog.text
 
 
@@ -332,4 +315,4 @@ def test_a_later_format_is_refused(tmp_path):
     folder = shutil.copytree(FORMATS / "fish", tmp_path / "later")
     (folder / "adapter.json").write_text('{"format_version": 2}')
     with pytest.raises(ConfigError, match="format version 2"):
-        adapt(formula_model(), adapter_file=folder)
+        trainer_of(formula_model(), tmp_path / "run", adapter_file=folder)

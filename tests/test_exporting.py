@@ -8,9 +8,10 @@ import peft
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from jobs import make, rows, save_tiny
+from jobs import save_tiny
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
+from tuning import IDS, ROWS, logits, opened_as_its_card_says, trained
 
 import prefnb
 from prefnb import ConfigError
@@ -18,24 +19,12 @@ from prefnb.testing import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::UserWarning:bitsandbytes")
 
-IDS = torch.tensor([[5, 60, 70, 80, 300]])
 RELEASED_RUN = Path(__file__).parent / "formats/v1/run"
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("models") / "first-base", hidden_size=64, tie_word_embeddings=True)
-
-
-@torch.no_grad()
-def logits(model):
-    return model.eval()(input_ids=IDS).logits
-
-
-def trained(model, folder, job="SFT", **settings):
-    trainer = make(job, model, folder, **{"max_steps": 2, "learning_rate": 1e-2, "train_rows": 3} | settings)
-    trainer.train()
-    return trainer
 
 
 class KeepLogits(prefnb.Callback):
@@ -78,7 +67,7 @@ def test_every_checkpoint_opens_as_a_model(name, by_name, base, tmp_path):
 @pytest.mark.parametrize("adapter", [None, "lora"])
 def test_a_checkpoint_is_scored_and_trained_on(adapter, base, tmp_path):
     sft = trained(base, tmp_path / "sft", adapter=adapter)
-    checkpoint, pairs = tmp_path / "sft/checkpoint-2", rows("DPO", 2)
+    checkpoint, pairs = tmp_path / "sft/checkpoint-2", ROWS["DPO"]
     assert prefnb.score(checkpoint, pairs).equals(prefnb.score(sft.model, pairs))
     dpo = trained(str(checkpoint), tmp_path / "dpo", "DPO", use_peft=adapter is None)
     dpo.save_model()
@@ -103,11 +92,14 @@ def test_a_checkpoint_of_format_1_opens_on_its_base(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_run_merges_into_a_plain_model(bits, base, tmp_path):
+def test_a_quantised_run_merges_into_a_plain_model_and_reopens_quantised(bits, base, tmp_path):
     trainer = trained(base, tmp_path / "run", adapter="lora", **{f"load_in_{bits}bit": True})
     merged = AutoModelForCausalLM.from_pretrained(prefnb.export(tmp_path / "run", tmp_path / "out", merge=True))
     assert {type(weight) for weight in merged.parameters()} == {torch.nn.Parameter}
     torch.testing.assert_close(logits(merged), logits(trainer.model), atol=1e-5, rtol=0)
+    adapter = opened_as_its_card_says(prefnb.export(tmp_path / "run", tmp_path / "adapter"))
+    with torch.no_grad():  # in training mode, in which bitsandbytes takes no short cut on a CPU
+        torch.testing.assert_close(adapter.train()(input_ids=IDS).logits, logits(trainer.model), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +136,18 @@ def test_the_card_goes_back_to_the_first_base_and_has_no_path(through, base, tmp
     assert not [file for file in out.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()]
 
 
+def test_a_tuned_base_model_answers_in_its_chat_format_and_stops(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.eos_token = "<|pad|>"  # a base model's end of text, which is not the end of a turn
+    chat = [{"role": "user", "content": "What colour is the sky?"}, {"role": "assistant", "content": "It is blue."}]
+    args = prefnb.SFTConfig(output_dir=tmp_path / "run", max_steps=40, learning_rate=2e-2, disable_tqdm=True)
+    prefnb.SFTTrainer(tiny_model(eos_token_id=0), args, [{"messages": chat}], None, tokenizer).train()
+    model = AutoModelForCausalLM.from_pretrained(prefnb.export(tmp_path / "run", tmp_path / "out"))
+    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**prompt, max_new_tokens=16)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == "It is blue.<|im_end|>"
+
+
 def test_export_speaks_of_vllm_and_keeps_off_its_source(base, tmp_path, caplog):
     trained(base, tmp_path / "plain", use_peft=True)
     prefnb.export(tmp_path / "plain", tmp_path / "one")
@@ -157,7 +161,7 @@ def test_export_speaks_of_vllm_and_keeps_off_its_source(base, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("use_peft", [False, True])
-def test_a_base_model_stops_at_the_end_of_its_turn(use_peft, tmp_path):
+def test_the_stop_tokens_and_the_tokenizers_own_file_are_exported(use_peft, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.eos_token = "<|pad|>"
     tokenizer.save_pretrained(tmp_path / "base")
@@ -170,10 +174,18 @@ def test_a_base_model_stops_at_the_end_of_its_turn(use_peft, tmp_path):
     assert (out / "tokenizer.model").read_bytes() == b"pieces"
 
 
-def test_a_run_that_began_in_fp32_resumes_in_fp32(base, tmp_path):
-    """The default for frozen weights was fp32 when format 1 was written."""
-    trainer = make("SFT", base, tmp_path, adapter="lora", bf16=True)
-    assert not trainer._policy.restore_form({"frozen_dtype": "bfloat16"}) and trainer._policy.restore_form({})
-    plain = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), trainer.model.active_peft_config)
-    for name, weight in plain.named_parameters():
-        assert "lora_A" in name or torch.equal(weight, trainer.model.get_parameter(name))
+def test_a_bf16_lora_run_of_format_1_opens_and_resumes_on_fp32_weights(tmp_path):
+    checkpoint = shutil.copytree(RELEASED_RUN.with_name("lora_run") / "checkpoint-2", tmp_path / "checkpoint-2")
+    model = prefnb.load_model(checkpoint, base_model=RELEASED_RUN / "base")
+    assert model.active_peft_config.lora_alpha == 6
+    for name, weight in load_file(checkpoint / "weights-00000.safetensors").items():
+        assert torch.equal(model.get_parameter(name), weight)
+
+    rows = [{"prompt": "The sky is", "completion": " blue."}, {"prompt": "The grass is", "completion": " green."}]
+    args = prefnb.SFTConfig(output_dir=tmp_path, max_steps=4, learning_rate=0.01, logging_steps=1, bf16=True)
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["v_proj"], modules_to_save=["norm"])
+    trainer = prefnb.SFTTrainer(str(RELEASED_RUN / "base"), args, rows, peft_config=config)
+    assert trainer.model.lm_head.weight.dtype == torch.bfloat16
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.model.lm_head.weight.dtype == torch.float32
+    assert list(trainer.history["loss"]) == pytest.approx([5.92666, 5.92576, 5.92477, 5.92387], abs=3e-4)

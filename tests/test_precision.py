@@ -2,13 +2,16 @@
 
 import json
 import math
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from jobs import make, save_tiny
+from safetensors.torch import save_file
 from transformers import AttentionInterface, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from tuning import logits, trainer_of
 
 import prefnb
 from prefnb import ConfigError
@@ -17,7 +20,6 @@ from prefnb.testing import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::UserWarning:bitsandbytes")
 
-IDS = torch.tensor([[5, 60, 70, 80, 300]])
 BITS = {
     4: BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
     8: BitsAndBytesConfig(load_in_8bit=True),
@@ -28,11 +30,6 @@ BITS = {
 def base(tmp_path_factory):
     """Wide enough for bitsandbytes to repack its matrices, and with biases, which it casts."""
     return save_tiny(tmp_path_factory.mktemp("base"), "qwen2", hidden_size=64, initializer_range=0.1)
-
-
-@torch.no_grad()
-def logits(model):
-    return model.eval()(input_ids=IDS).logits
 
 
 def dtypes(model, trains):
@@ -79,8 +76,7 @@ def test_a_name_that_trains_whole_is_not_rounded(base, tmp_path):
 )
 def test_a_named_reference_is_rounded_as_the_policy_is(settings, base, tmp_path):
     trainer = make("DPO", base, tmp_path, ref_model=base, **settings)
-    assert torch.equal(logits(trainer._policy.reference(base).model), logits(trainer.model))
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=2e-3)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
 def test_use_peft_is_trls_lora(base, tmp_path):
@@ -156,7 +152,9 @@ def test_a_model_that_comes_quantised_trains_after_it_has_generated(base, tmp_pa
 def test_the_scales_are_part_of_a_quantised_model(base, tmp_path):
     one, other = (make("SFT", base, tmp_path, use_peft=True, load_in_4bit=True) for _ in range(2))
     other.model.get_base_model().model.layers[0].mlp.up_proj.weight.quant_state.absmax *= 2
-    assert one._policy.digests != other._policy.digests
+    one.train()
+    with pytest.raises(ConfigError, match="frozen weights"):
+        other.train(resume_from_checkpoint=True)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -233,3 +231,46 @@ def test_a_model_with_flash_attention_trains_on_the_tree(tmp_path, monkeypatch, 
     trainer.train()
     assert len(trainer.generate(["The sky is"], max_new_tokens=2)) == 1
     assert trainer.history["grad_norm"][0] > 0 and "over a prefix tree" in caplog.text
+
+
+def stored_in_fp8():
+    """A Llama whose matrices are FP8 with one scale to a block, and the same weights in fp32."""
+    plain = tiny_model()
+    tensors = dict(plain.state_dict())
+    for name, weight in plain.named_parameters():
+        if name.endswith("proj.weight"):
+            tensors[name] = (weight.detach() * 64).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full([size // 16 for size in weight.shape], 1 / 64)
+            weight.data = tensors[name].float() / 64
+    return plain, tensors, {"quant_method": "fp8", "weight_block_size": [16, 16], "activation_scheme": "dynamic"}
+
+
+def stored_in_mxfp4():
+    """A gpt-oss whose experts are MXFP4, and the same weights in fp32."""
+    plain, levels = tiny_model("gpt_oss"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    tensors, generator = dict(plain.state_dict()), torch.Generator().manual_seed(0)
+    for name, weight in plain.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            codes = torch.randint(16, weight.mT.shape, generator=generator)  # a sign and a level
+            pairs = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).unflatten(-1, (-1, 16))
+            tensors[f"{name}_blocks"] = pairs
+            tensors[f"{name}_scales"] = torch.full(pairs.shape[:-1], 127 - 6, dtype=torch.uint8)
+            weight.data = (torch.cat([levels, -levels])[codes] / 2**6).mT.contiguous()
+            del tensors[name]
+    return plain, tensors, {"quant_method": "mxfp4"}
+
+
+@pytest.mark.parametrize("stored", [stored_in_fp8, stored_in_mxfp4])
+def test_weights_without_a_backward_pass_are_expanded_trained_and_merged(stored, tmp_path):
+    plain, tensors, quantization = stored()
+    base = Path(save_tiny(tmp_path / "base", plain.config.model_type))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, base / "model.safetensors")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps({**config, "quantization_config": quantization}))
+
+    trainer = trainer_of(base, tmp_path / "run", use_peft=True)
+    torch.testing.assert_close(logits(trainer.model), logits(plain))
+    trainer.train()
+    assert not (tmp_path / "run/checkpoint-2/base").exists()
+    merged = AutoModelForCausalLM.from_pretrained(prefnb.export(tmp_path / "run", tmp_path / "out", merge=True))
+    torch.testing.assert_close(logits(merged), logits(trainer.model))

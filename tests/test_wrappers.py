@@ -1,34 +1,35 @@
 """Checkpoints that wrap a language model with a vision tower, and tokens that the user has added."""
 
+import re
+
 import peft
 import pytest
 import torch
-from jobs import make
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from tuning import logits, opened_as_its_card_says, trained, trained_names
 
 import prefnb
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-IDS = torch.tensor([[5, 60, 70, 80, 300]])
 TEXT = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 8}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 EYES |= {"image_size": 28, "patch_size": 14}
+QWEN_EYES = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 WRAPPERS = {
     "gemma3": (TEXT, EYES),
     "mistral3": (TEXT | {"model_type": "mistral"}, EYES | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_vl": (
+        TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+        QWEN_EYES | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3_5": (
         TEXT | {"layer_types": ["full_attention"], "partial_rotary_factor": 1.0},
-        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+        QWEN_EYES,
     ),
 }
-
-
-@torch.no_grad()
-def logits(model):
-    return model.eval()(input_ids=IDS).logits
 
 
 def saved_wrapper(kind, folder):
@@ -40,28 +41,41 @@ def saved_wrapper(kind, folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("adapter", [None, "lora"])
-@pytest.mark.parametrize("kind", WRAPPERS)
-def test_a_wrapper_trains_on_text_and_is_saved_whole(kind, adapter, tmp_path):
+SETTINGS = {
+    "whole": {},
+    "use_peft": {"use_peft": True},
+    "all-linear": {"use_peft": True, "lora_target_modules": "all-linear"},
+    **{preset: {"adapter": preset} for preset in ("lora", "ia3", "layernorm", "fish", "intrinsic")},
+}
+RUNS = [(kind, name) for kind in WRAPPERS for name in SETTINGS if kind == "gemma3" or name in ("whole", "use_peft")]
+
+
+@pytest.mark.parametrize(("kind", "name"), RUNS)
+def test_a_wrapper_trains_on_text_and_is_saved_whole(kind, name, tmp_path, caplog):
     base = saved_wrapper(kind, tmp_path / "base")
-    trainer = make("SFT", base, tmp_path / "run", adapter=adapter, max_steps=1, learning_rate=1e-2, train_rows=3)
-    trainer.train()
-    trains = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
-    assert all("language_model" in name or "lm_head" in name for name in trains)
+    trainer = trained(base, tmp_path / "run", max_steps=1, **SETTINGS[name])
+    assert all(re.search("language_model|lm_head|intrinsic", key) for key in trained_names(trainer.model))
 
     trainer.save_model(tmp_path / "whole", merge=True)
     before, after = (AutoModelForImageTextToText.from_pretrained(place) for place in (base, tmp_path / "whole"))
     torch.testing.assert_close(logits(after), logits(trainer.model), atol=1e-5, rtol=0)
-    for name, weight in before.named_parameters():
-        assert "language_model" in name or "lm_head" in name or torch.equal(weight, after.get_parameter(name))
+    for key, weight in before.named_parameters():
+        assert "language_model" in key or "lm_head" in key or torch.equal(weight, after.get_parameter(key))
     assert (tmp_path / "whole/preprocessor_config.json").read_text() == '{"size": 28}'
     assert torch.equal(logits(prefnb.load_model(tmp_path / "run/checkpoint-1")), logits(trainer.model))
-    if adapter:
+    if name != "whole":
         trainer.save_model()
         assert not (tmp_path / "run/model/base").exists()
-        assert torch.equal(
-            logits(peft.PeftModel.from_pretrained(before, tmp_path / "run/model")), logits(trainer.model)
-        )
+        assert torch.equal(logits(opened_as_its_card_says(tmp_path / "run/model")), logits(trainer.model))
+    assert "left out" not in caplog.text
+
+
+@pytest.mark.parametrize("preset", ["bitfit", "bottleneck", "compacter", "prompt", "prefix"])
+def test_a_preset_that_does_not_merge_trains_on_a_wrapper(preset, tmp_path):
+    trainer = trained(saved_wrapper("gemma3", tmp_path / "base"), tmp_path / "run", adapter=preset, max_steps=1)
+    assert not any("vision" in name or "projector" in name for name in trained_names(trainer.model))
+    assert trainer.history["grad_norm"][0] > 0
+    assert torch.equal(logits(prefnb.load_model(tmp_path / "run")), logits(trainer.model))
 
 
 def test_an_adapter_of_the_text_half_opens_on_that_half(tmp_path):

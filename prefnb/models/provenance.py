@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self
@@ -22,8 +23,8 @@ from prefnb.distributed.ranks import is_sharded
 from prefnb.models.adapter_files import BASE, DESCRIPTION, is_checkpoint, read_json
 from prefnb.models.anatomy import Model, plain_name, unwrapped
 from prefnb.models.config import ModelConfig
-from prefnb.models.precision import dtype_name, frozen_dtype, quantization_of, quantized_layers, scales_of
-from prefnb.models.presets import Attached, attached
+from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype, quantization_of, quantized_layers, scales_of
+from prefnb.models.presets import Attached, attached, seeded
 
 FACTS = "prefnb.json"
 
@@ -64,18 +65,6 @@ def fingerprint(tensors: Mapping[str, Tensor], *, matrices: bool = True) -> str:
             sample = weight.detach().flatten()[:: weight.numel() // 256 | 1]  # an odd stride: not one column
             digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def differs_from(model: Model, described: Mapping[str, Any], *, matrices: bool = True) -> bool:
-    """Whether the model's base is known to be another than the one that a saved adapter `described`."""
-    dtypes = {described.get("base_dtype") or "float32", dtype_name(frozen_dtype(model))}
-    if "float16" in dtypes and len(dtypes) > 1:  # it rounds otherwise than bfloat16
-        return False
-    ours, theirs = quantization_of(model) or {}, described.get("base_quantization") or {}
-    alike = ours == theirs and (len(dtypes) == 1 or not ours)
-    if matrices and alike and described.get("base_fingerprint"):
-        return bool(described["base_fingerprint"] != fingerprint(base_tensors(model)))
-    return described.get("base_outline") not in (None, fingerprint(base_tensors(model), matrices=False))
 
 # %% ../../nbs/models/08_provenance.ipynb #c13
 _NO_EFFECT = re.compile(r"_.*|.*(token_id|drop|dtype|version|quantization).*|use_cache|architectures|output_.*|.*_dict")
@@ -149,20 +138,21 @@ class Base:
             return False
         if origin and origin.base and origin.files == _file_times(self.name) and self.is_part_of(origin.base):
             return True
-        try:
-            return self.is_part_of(Base.whole(self._loaded_again()))
-        except (OSError, ValueError, RuntimeError, ImportError, SafetensorError):
-            return False
+        stored = self.loaded_again()
+        return stored is not None and self.is_part_of(Base.whole(stored))
 
-    def _loaded_again(self) -> Model:
+    def loaded_again(self) -> Model:
+        """The model that `name` gives now, on the CPU, or None if it does not load."""
         from transformers.quantizers.auto import AutoQuantizationConfig
 
         source: dict[str, Any] = {"revision": self.revision, "local_files_only": True}
-        stored = self.kind.config_class.get_config_dict(self.name, **source)[0]
-        if self.quantization and not stored.get("quantization_config"):
-            source |= {"quantization_config": AutoQuantizationConfig.from_dict(self.quantization), "device_map": "cpu"}
-        with torch.random.fork_rng(devices=[]):
+        with suppress(OSError, ValueError, RuntimeError, ImportError, SafetensorError), seeded(0):
+            stored = self.kind.config_class.get_config_dict(self.name, **source)[0]
+            if self.quantization and not stored.get("quantization_config"):
+                config = AutoQuantizationConfig.from_dict(self.quantization)
+                source |= {"quantization_config": config, "device_map": "cpu"}
             return self.kind.from_pretrained(self.name, dtype=self.dtype, **source)
+        return None
 
     def description(self, saved_at: str | None = None) -> dict[str, Any]:
         """The `base_` fields of an adapter's description. `saved_at` is the place of a saved copy of the base."""
@@ -202,6 +192,23 @@ def note_origin(plain: Model, name: str, settings: ModelConfig, base_revision: s
     vars(plain)["_prefnb_origin"] = Origin(name, settings, base_revision, None if overridden else base, files)
 
 # %% ../../nbs/models/08_provenance.ipynb #c18
+def differs_from(model: Model, described: Mapping[str, Any], *, matrices: bool = True) -> bool:
+    """Whether the model's base is known to be another than the one that a saved adapter `described`."""
+    tensors, origin = base_tensors(model), origin_of(model)
+    dtype, their_dtype = frozen_dtype(model), DTYPES[described.get("base_dtype") or "float32"]
+    quantization, theirs = quantization_of(model) or {}, described.get("base_quantization") or {}
+    if dtype != their_dtype and torch.float16 in (dtype, their_dtype):  # it rounds otherwise, so ask the files
+        stored = origin and origin.base and replace(origin.base, dtype=their_dtype, quantization=None).loaded_again()
+        weights = dict(stored.named_parameters()) if stored else {}
+        if not tensors.keys() <= weights.keys():
+            return False
+        tensors, quantization = {name: weights[name] for name in tensors}, quantization_of(stored) or {}
+    alike = quantization == theirs and not (quantization and dtype != their_dtype)
+    if matrices and alike and described.get("base_fingerprint"):
+        return bool(described["base_fingerprint"] != fingerprint(tensors))
+    return described.get("base_outline") not in (None, fingerprint(tensors, matrices=False))
+
+# %% ../../nbs/models/08_provenance.ipynb #c21
 def is_hub_name(name: str) -> bool:
     """Whether `name` can only mean a repository on the Hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
@@ -220,7 +227,7 @@ def without_paths(value: Any) -> Any:
         return path.parent.name if path.name == "model" and path.parent.name else path.name
     return value
 
-# %% ../../nbs/models/08_provenance.ipynb #c21
+# %% ../../nbs/models/08_provenance.ipynb #c24
 @dataclass(frozen=True)
 class History:
     """The model that everything started from, and the stages since, oldest first."""

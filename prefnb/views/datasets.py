@@ -95,7 +95,7 @@ def _lengths_of(data: Sequence[Tokenized] | Inspection) -> dict[str, Lengths]:
 
 def stored_rows(data: Sequence[Tokenized]) -> Sequence[Tokenized]:
     """A trainer's data without the mismatched answers that KTO adds to its rows."""
-    return getattr(data, "data", data)
+    return getattr(data, "store", data)
 
 # %% ../../nbs/views/02_datasets.ipynb #c11
 def _notes(lines: list[str]) -> Html:

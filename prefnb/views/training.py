@@ -264,7 +264,7 @@ def _size(data: Sized | Mapping[str, Sized] | None) -> str:
         return "none"
     if isinstance(data, Mapping):
         return "; ".join(f"{name}: {_size(part)}" for name, part in data.items())
-    report = getattr(getattr(data, "data", data), "report", None)
+    report = getattr(data, "report", None)
     return counted(len(data), "example") + (f" from {report.name}" if report else "")
 
 

@@ -50,6 +50,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
 import prefnb
+from prefnb import DPOConfig, DPOTrainer
 from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.devices import DeviceConfig
@@ -284,9 +285,9 @@ def short_run(folder, callbacks=(), dropout=0.0, **settings):
     """The losses and gradient norms of four steps of DPO, each of several micro-batches."""
     usual = {"bf16": False, "micro_batch_tokens": 120, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "logging_steps": 1}
     usual |= {"output_dir": f"{folder}/run", "cache_dir": f"{folder}/cache", "disable_dropout": not dropout}
-    args = prefnb.DPOConfig(**usual | settings, max_steps=4, disable_tqdm=True)
+    args = DPOConfig(**usual | settings, max_steps=4, disable_tqdm=True)
     model, rows = tiny_model(**small_sizes(), attention_dropout=dropout), preference_rows("short", BATCH, shrink=20)
-    trainer = prefnb.DPOTrainer(model, args, rows, processing_class=tiny_tokenizer(), callbacks=list(callbacks))
+    trainer = DPOTrainer(model, args, rows, processing_class=tiny_tokenizer(), callbacks=list(callbacks))
     trainer.train(resume_from_checkpoint=True)
     return trainer.history[["loss", "grad_norm"]].to_numpy(float)
 
@@ -408,9 +409,9 @@ def prefnb_side(model, rows, mode, ends, options):
                 ends.append(now())
 
     settings = {"shuffle": False, "save_steps": None, "group_by_prompt": len(rows) > BATCH * options.steps}
-    args = prefnb.DPOConfig(**shared_settings(options), **settings, cache_dir="cache")
+    args = DPOConfig(**shared_settings(options), **settings, cache_dir="cache")
     given = {"processing_class": tiny_tokenizer(), "peft_config": None if mode == "full" else lora_config()}
-    trainer = prefnb.DPOTrainer(model, args, rows, **given, callbacks=[Clock()])
+    trainer = DPOTrainer(model, args, rows, **given, callbacks=[Clock()])
     trainer.start()
     began = now()
     trainer.reference_pass()
@@ -665,6 +666,7 @@ def main():
     if on_cpu and not options.tiny:
         parser.error("this machine has no accelerator. Use --tiny to try the script, or compare.py to time a CPU.")
     options.out.mkdir(parents=True, exist_ok=True)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     if on_cpu:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy sizes are slower on more
     runner = Runner(options, on_cpu)

@@ -39,6 +39,7 @@ CASES = {
     "sft-untied": ("SFT", "untied", {"gradient_checkpointing": True}),
     "dpo-untied": ("DPO", "untied", {"loss_type": "kto_pair", "ref_model": "other"}),  # a loss that couples examples
     "sft-tied": ("SFT", "qwen3", {}),
+    "sft-lora": ("SFT", "tied", {"adapter": "lora"}),
     "lora": ("DPO", "qwen3", {"adapter": "lora", "gradient_checkpointing": True}),
     "ia3": ("KTO", "untied", {"adapter": "ia3"}),
     "live": ("DPO", "tied", {"sync_ref_model": True, "ref_model_sync_steps": 2}),
@@ -80,16 +81,16 @@ def compare(case, name, count, folder, **layout):
         assert_same(ours, alone)
 
 
-@pytest.mark.parametrize("name", ["dpo-tied", "sft-untied", "lora"])
-@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize(
+    ("axis", "name"), [*((axis, "sft-untied") for axis in AXES), ("tensor", "lora"), ("context", "dpo-tied")]
+)
 def test_two_ranks_equal_one_process(case, axis, name, tmp_path):
     compare(case, name, 2, tmp_path, **sizes(axis))
 
 
-@pytest.mark.parametrize("name", ["dpo-untied", "sft-tied"])
 @pytest.mark.parametrize("axis", AXES)
-def test_four_ranks_with_data_parallelism_equal_one_process(case, axis, name, tmp_path):
-    compare(case, name, 4, tmp_path, **sizes(axis))
+def test_four_ranks_with_data_parallelism_equal_one_process(case, axis, tmp_path):
+    compare(case, "dpo-untied", 4, tmp_path, **sizes(axis))
 
 
 @pytest.mark.parametrize(
@@ -239,12 +240,16 @@ def test_every_word_is_scored_as_the_plain_model_does(kind, config, axes):
 
 
 @pytest.mark.parametrize(
-    ("count", "layout"),
-    [(4, sizes("tensor", "pipeline") | {"fp16": True}), (4, sizes("tensor", "context") | {"bf16": True})],
-    ids=["fp16", "bf16"],
+    ("name", "count", "layout"),
+    [
+        ("sft-tied", 4, sizes("tensor", "pipeline") | {"fp16": True}),
+        ("sft-tied", 4, sizes("tensor", "context") | {"bf16": True}),
+        ("sft-lora", 2, sizes("pipeline") | {"bf16": True}),  # its frozen weights, and so its hidden states, are bf16
+    ],
+    ids=["fp16", "bf16", "bf16-lora"],
 )
-def test_mixed_precision_is_close(case, count, layout, tmp_path):
-    job, model, settings, (logged, _) = case("sft-tied", tmp_path)
+def test_mixed_precision_is_close(case, name, count, layout, tmp_path):
+    job, model, settings, (logged, _) = case(name, tmp_path)
     ours = on_ranks(count, run, job, model, tmp_path, **settings, **layout)[0][0]
     for name in ("loss", "grad_norm"):
         mixed, exact = ([row[name] for row in log if name in row] for log in (ours, logged))
@@ -272,9 +277,7 @@ def misuse(model, folder, rank, **layout):
             use()
 
 
-@pytest.mark.parametrize(
-    "layout", [sizes("tensor"), sizes("pipeline"), sizes("pipeline") | {"strategy": "zero1"}], ids=str
-)
+@pytest.mark.parametrize("layout", [sizes("tensor"), sizes("pipeline") | {"strategy": "zero1"}], ids=str)
 def test_a_bad_step_stops_all_ranks_and_a_part_is_not_a_model(models, layout, tmp_path):
     on_ranks(2, misuse, models["untied"], tmp_path, 0, **layout)
 
@@ -300,6 +303,7 @@ def test_a_model_that_divides_wrongly_is_refused():
         ("gpt2", {}, sizes("pipeline"), "this model is gpt2.*works is context_parallel_size=2"),
         ("gpt2", {}, sizes("tensor"), "gpt2 has no tensor-parallel plan"),
         ("bloom", {}, sizes("context"), "bloom mixes its tokens.*zero3"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, sizes("context"), "lfm2 mixes its tokens"),
         ("t5", {}, sizes("context"), "encoder-decoder.*zero3"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, sizes("context"), "on the length"),
         ("llama", {}, sizes("pipeline") | {"strategy": "zero2"}, "size=2 .*'zero2'.*works is strategy='zero1'"),

@@ -16,7 +16,7 @@ from prefnb.data.readers import PromptTemplate
 from prefnb.data.sources import check_encoding, plain_name
 from prefnb.disk import DiskFull, disk_errors
 from prefnb.errors import ConfigError
-from prefnb.settings import Settings, setting, settings
+from prefnb.settings import setting, settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -37,7 +37,7 @@ def check_rampup(rampup: Sequence[int] | None, global_batch_size: int) -> None:
 
 # %% ../../nbs/data/07_config.ipynb #c07
 @settings
-class DataConfig(Settings):
+class DataConfig:
     """How rows are read, turned into tokens, and drawn into steps."""
 
     global_batch_size: int = setting(8, "Examples in one update, over all devices (packs, if packed).", at_least=1)

@@ -29,10 +29,12 @@ from prefnb.scoring.scorer import evaluating, failure_of, probe_paths
 from prefnb.scoring.tree import Tree, paths_of
 
 # %% ../../nbs/distributed/11_tuning.ipynb #c05
-def _width(module: nn.Module, experts_per_token: int) -> int:
+def _width(name: str, module: nn.Module, experts_per_token: int) -> int:
     """How many numbers of one token go into and out of the module's own matrices."""
-    if isinstance(module, nn.Embedding):
+    if isinstance(module, nn.Embedding) or ".lora_B." in name:
         return 0
+    if isinstance(module, nn.Linear) and ".lora_A." in name:
+        return module.in_features * 3 // 4
     if isinstance(module, nn.Linear):  # whose weight may be packed
         return module.in_features + module.out_features
     shapes = [whole_shape(weight) for weight in module.parameters(recurse=False)]
@@ -44,7 +46,7 @@ def bytes_per_token(model: Model, precision: torch.dtype) -> tuple[int, int]:
     config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
     outside = {*(head.modules() if head else ()), *model.get_input_embeddings().modules()}
     experts = getattr(config, "num_experts_per_tok", None) or 1
-    width = sum(_width(module, experts) for module in model.modules() if module not in outside)
+    width = sum(_width(name, module, experts) for name, module in model.named_modules() if module not in outside)
     kept = width * (6 if precision == torch.float32 else 4)
     one_layer = 2 * kept // config.num_hidden_layers  # with the gradients that flow through it
     return kept + one_layer, 4 * config.hidden_size * config.num_hidden_layers + one_layer

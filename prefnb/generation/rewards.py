@@ -85,8 +85,8 @@ class RewardModel:
 
     def __init__(
         self,
-        source: Model | str | os.PathLike[str],
-        tokenizer: Tokenizer | None = None,
+        source: "Model | str | os.PathLike[str]",
+        tokenizer: "Tokenizer | None" = None,
         *,
         dtype: torch.dtype = torch.float32,
         trust_remote_code: bool = False,
@@ -248,7 +248,7 @@ class RewardFunctions:
 # %% ../../nbs/generation/04_rewards.ipynb #c18
 def reward_functions(
     given: RewardSource | Sequence[RewardSource] | None,
-    tokenizers: Tokenizer | Sequence[Tokenizer | None] | None = None,
+    tokenizers: "Tokenizer | Sequence[Tokenizer | None] | None" = None,
     **model_options: Any,
 ) -> RewardFunctions:
     """Check `reward_funcs`, and load the reward models among them with their `tokenizers`."""

@@ -3717,7 +3717,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'prefnb.views.datasets.show_inspection': ( 'views/datasets.html#show_inspection',
                                                                                   'prefnb/views/datasets.py'),
                                        'prefnb.views.datasets.show_tree': ('views/datasets.html#show_tree', 'prefnb/views/datasets.py'),
-                                       'prefnb.views.datasets.stored_rows': ('views/datasets.html#stored_rows', 'prefnb/views/datasets.py'),
                                        'prefnb.views.datasets.truncation_costs': ( 'views/datasets.html#truncation_costs',
                                                                                    'prefnb/views/datasets.py')},
             'prefnb.views.examples': { 'prefnb.views.examples.Piece': ('views/examples.html#piece', 'prefnb/views/examples.py'),

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from prefnb.data.examples import Tokenized
 from prefnb.data.inspecting import Inspection
-from prefnb.data.store import TokenStore
 from prefnb.display import BLUE, GREY, PROSE, Html, View, card, counted, faint, shorten, table, tag, tint
 from prefnb.scoring.batching import MicroBatch
 from prefnb.scoring.tree import Tree, paths_of
@@ -84,18 +83,12 @@ def _lengths_of(data: Sequence[Tokenized] | Inspection) -> dict[str, Lengths]:
     """The lengths of each sequence in an inspection, in a token store, or in any list of tokenised examples."""
     if isinstance(data, Inspection):
         return {name: data.lengths[name] for name in ("prompt", "answer", "together")}
-    data = stored_rows(data)
-    if isinstance(data, TokenStore):
+    if hasattr(data, "sequences"):  # a token store, or KTO's rows over one
         prompt, together = data.sequences.prompt_length, data.sequences.length
     else:
         sizes = [(len(one.prompt), len(answer)) for one in data for answer in one.answers or [()]]
         prompt, together = np.cumsum(sizes, axis=1).T
     return {"prompt": prompt, "answer": together - prompt, "together": together}
-
-
-def stored_rows(data: Sequence[Tokenized]) -> Sequence[Tokenized]:
-    """A trainer's data without the mismatched answers that KTO adds to its rows."""
-    return getattr(data, "store", data)
 
 # %% ../../nbs/views/02_datasets.ipynb #c11
 def _notes(lines: list[str]) -> Html:
@@ -104,8 +97,7 @@ def _notes(lines: list[str]) -> Html:
 # %% ../../nbs/views/02_datasets.ipynb #c12
 def show_data(data: Sequence[Tokenized], tokenizer: "PreTrainedTokenizerBase | None" = None, row: int = 0) -> View:
     """The lengths of `trainer.train_data` and what was cut; with a tokenizer, also example `row` as it is scored."""
-    data = stored_rows(data)
-    report = data.report if isinstance(data, TokenStore) else None
+    report = getattr(data, "report", None)
     title = f"{report.name}: " if report else ""
     title += counted(len(data), "example")
     notes = (report.lines() or ["Nothing was cut or left out."]) if report else []

@@ -77,3 +77,13 @@ def checkpointed(model, reentrant=False):
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": reentrant})
     return model.train()
+
+
+def remembering(model):
+    """A random model forgets within a few tokens, which would hide a lost state."""
+    for name, parameter in shaken(model).named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.fill_(-4.0)
+        elif "conv" in name and parameter.ndim == 3:
+            parameter.data *= 5
+    return model

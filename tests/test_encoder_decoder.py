@@ -9,7 +9,7 @@ import torch
 
 from prefnb.data.examples import Tokenized
 from prefnb.errors import DataError
-from prefnb.scoring.seq2seq import make_scorer
+from prefnb.scoring.rewards import make_scorer
 from prefnb.testing import tiny_model
 
 NO_DROPOUT = {"t5": {"dropout_rate": 0.0}, "bart": {"dropout": 0.0, "init_std": 0.2}}

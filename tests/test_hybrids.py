@@ -9,7 +9,7 @@ import pytest
 import torch
 from families import HYBRIDS, hybrid, wrapper
 from jobs import make
-from own_numbers import assert_own_numbers, checkpointed, gradient, make_examples, plain, shaken
+from own_numbers import assert_own_numbers, checkpointed, gradient, make_examples, plain, remembering, shaken
 from second_device import on_second_device, state
 from torch.nn import functional
 
@@ -37,16 +37,6 @@ def forking():
 
 
 FORKING = forking()
-
-
-def remembering(model):
-    """A random model forgets within a few tokens, which would hide a lost state."""
-    for name, parameter in shaken(model).named_parameters():
-        if name.endswith("A_log"):
-            parameter.data.fill_(-4.0)
-        elif "conv" in name and parameter.ndim == 3:
-            parameter.data *= 5
-    return model
 
 
 @pytest.mark.parametrize("name", HYBRIDS)

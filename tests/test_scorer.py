@@ -2,17 +2,20 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import numpy as np
 import peft
 import pytest
 import torch
+from families import HYBRIDS, hybrid
 from own_numbers import EXAMPLES, assert_own_numbers, checkpointed, gradient, make_examples, plain, shaken
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import prefnb
 from prefnb.data.examples import Tokenized
+from prefnb.scoring.rewards import make_scorer
 from prefnb.scoring.scorer import Scorer
 from prefnb.scoring.scores import Scores
 from prefnb.testing import tiny_model, tiny_tokenizer
@@ -207,6 +210,71 @@ def test_the_entropy_has_its_gradient_and_is_computed_only_on_request(head):
     assert scores.ids.tolist() == [8, 9, 1]
     torch.testing.assert_close(scores.entropy, expected)
     torch.testing.assert_close(gradient(model, scores.entropy[:, None]), gradient(model, expected[:, None]))
+
+
+@pytest.mark.parametrize("head", ["capped", "biased", "unknown"])
+def test_a_temperature_divides_the_models_final_logits(head):
+    model = shaken(tiny_model("gemma2", final_logit_softcapping=1.5 if head == "capped" else None), 0.3)
+    change = {"capped": lambda z: z, "biased": lambda z: 2 * z + torch.arange(384) / 99, "unknown": torch.square}[head]
+    model.register_forward_hook(lambda module, args, out: type(out)(logits=change(out.logits)))
+    scorer = Scorer(model)
+    scorer.temperature, scorer.needs = 0.6, ["entropy"]
+    ours = scorer([Tokenized.of([5, 6, 7], [8, 9, 1])])[:, [0, 3]]
+    choice = torch.distributions.Categorical(logits=model(torch.tensor([[5, 6, 7, 8, 9]])).logits[0, 2:] / 0.6)
+    expected = torch.stack([choice.log_prob(torch.tensor([8, 9, 1])), choice.entropy()], 1)
+    assert scorer.level == "tree" and scorer.head.known == (head != "unknown")
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(gradient(model, each.sum(1, True)) for each in (ours, expected)), rtol=1e-4, atol=1e-4)
+
+
+def classifier(name, **config):
+    torch.manual_seed(0)
+    sizes = (hybrid(name) if name in HYBRIDS else tiny_model(name, **config)).config
+    sizes.num_labels, sizes.is_decoder = 1, False
+    return shaken(AutoModelForSequenceClassification.from_config(sizes).eval())
+
+
+def read_at_the_end(examples):
+    return [replace(e, scored=tuple(np.arange(len(a)) == len(a) - 1 for a in e.answers)) for e in examples]
+
+
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [("llama", "tree"), ("lora", "tree"), ("qwen3_next", "tree"), ("bloom", "rows"), ("bert", "single")],
+)
+def test_a_classifier_gives_its_own_rewards(name, level):
+    model = classifier("llama" if name == "lora" else name)
+    if name == "lora":
+        model = shaken(peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).eval())
+    examples = read_at_the_end(EXAMPLES)
+    texts = [torch.tensor([[*e.prompt, *answer]]).long() for e in examples for answer in e.answers if len(answer)]
+    expected = torch.cat([model(input_ids=text).logits for text in texts])
+    scorer = make_scorer(model)
+    with pytest.raises(prefnb.ConfigError, match="needs a language model"):
+        scorer(examples)
+    scorer.needs = ["reward"]
+    ours = scorer(examples)
+    assert scorer.level == level and scorer([]).shape == (0, 3)
+    torch.testing.assert_close(ours[:, :1], expected)
+    torch.testing.assert_close(gradient(model, ours), gradient(model, expected), rtol=1e-4, atol=1e-5)
+
+
+def test_a_reward_is_read_at_its_place_whatever_the_pad_id():
+    model = classifier("llama")
+    scorer = make_scorer(model)
+    scorer.needs = ["reward"]
+    [[reward, *_]] = scorer(read_at_the_end([Tokenized.of([5, 6], [7, model.config.pad_token_id])]))
+    assert model.config.pad_token_id == 0
+    torch.testing.assert_close(reward, model.score(model.model(torch.tensor([[5, 6, 7, 0]]))[0])[0, -1, 0])
+
+
+def test_a_head_of_zeros_does_not_blind_the_self_check():
+    model = classifier("llama")
+    model.score.weight.data.zero_()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + 1e-6 * out.cumsum(1))
+    scorer = make_scorer(model)
+    scorer.check()
+    assert scorer.level == "rows"
 
 
 def test_the_router_loss_on_request():

@@ -103,6 +103,7 @@ class ParallelScorer(Scorer):
 
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         super().check(probe)
+        self.keeps_prefixes = False
         for name, axis in (("context", self.grid.context), ("pipeline", self.grid.pipeline)):
             if axis.size > 1 and (self.level != "tree" or virtual_tokens(self.model)):
                 why = "has a learned prompt" if virtual_tokens(self.model) else "cannot read a prefix tree"

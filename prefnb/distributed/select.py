@@ -41,7 +41,7 @@ from prefnb.models.anatomy import Model, unwrapped
 from prefnb.models.loading import adapter_folder, auto_class, loading_errors, located
 from prefnb.models.presets import PRESETS, attached
 from prefnb.scoring.forward import rope_thresholds
-from prefnb.scoring.seq2seq import make_scorer
+from prefnb.scoring.rewards import make_scorer
 
 TrainingArgs = Any  # a `TrainingConfig`, which is built on this folder and cannot be imported into it
 

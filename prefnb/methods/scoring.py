@@ -20,9 +20,9 @@ from prefnb.errors import ConfigError
 from prefnb.models.loading import load_model, load_tokenizer
 from prefnb.scoring.cpu import tuned
 from prefnb.scoring.forward import device_of
+from prefnb.scoring.rewards import make_scorer
 from prefnb.scoring.scorer import evaluating
 from prefnb.scoring.scores import Scores
-from prefnb.scoring.seq2seq import make_scorer
 
 if TYPE_CHECKING:
     import pandas as pd

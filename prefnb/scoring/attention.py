@@ -23,6 +23,7 @@ from transformers.masking_utils import causal_mask_function
 
 from prefnb.scoring.accelerators import upload, upload_all
 from prefnb.scoring.hybrids import Branches, along
+from prefnb.scoring.prefixes import Carry
 from prefnb.scoring.tree import Indices, NoTree, Tree
 
 MaskFunction = Callable[
@@ -60,9 +61,9 @@ class Block:
 
 
 def blocks_of(tree: Tree, earliest: Indices, height: int, causal_from: float) -> list[Block]:
-    """Cover the tree's tokens. `earliest` is by depth; a block that needs a mask has at most `height` queries."""
+    """Cover the tokens not yet known. `earliest` is by depth; a masked block has at most `height` queries."""
     cuts: list[tuple[int, int, bool]] = []
-    starts = np.flatnonzero(np.diff(tree.depth, prepend=-2) != 1).tolist()
+    starts = (tree.known + np.flatnonzero(np.diff(tree.depth[tree.known :], prepend=-2) != 1)).tolist()
     for start, stop in pairwise([*starts, len(tree)]):
         length, ancestors = stop - start, int(tree.depth[start])
         if length >= max(2 * ancestors, causal_from) and not earliest[tree.depth[stop - 1]]:
@@ -122,6 +123,7 @@ class TreeMask:
         self.tree, self.earliest, self.device = tree, earliest, torch.device(device)
         self.height, self.causal_from = (192, 1024) if self.device.type == "cpu" else (1024, 512)
         self.applies_cap = True
+        self.carry = Carry()  # has the keys and values of the tree's known tokens
         self._plans: dict[bool, list[tuple[Block, Tensor, Tensor | None]]] = {}
 
     def build(self) -> None:
@@ -174,7 +176,7 @@ class TreeMask:
         return result
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionOptions) -> Tensor:
-        """From `[1, heads, N, d]` each, to `[1, N, heads, d]`. Keys and values may have fewer heads."""
+        """From `[1, heads, N, d]` to `[1, N, heads, d]`. Known tokens have no query; keys may have fewer heads."""
         plan = self._plan(fused=style.softcap is None and style.sinks is None)
         query, key, value = (t.transpose(1, 2) for t in (query, key, value))  # tokens first, as they lie in memory
         queries = query.split([block.stop - block.start for block, _, _ in plan], 1)
@@ -208,12 +210,14 @@ def _attention(
     unknown = {name for name, option in options.items() if isinstance(option, Tensor)} - _HARMLESS
     if unknown:
         raise NoTree(f"its attention takes {', '.join(sorted(unknown))}")
-    size, count = len(attention_mask.tree), query.shape[2]
-    query, key, value = (
-        nn.functional.pad(t, (0, 0, size - t.shape[2], 0)) if t.shape[2] < size else t for t in (query, key, value)
-    )
-    output = attention_mask.attend(query, key, value, style)
-    return output[:, size - count :] if count < size else output, None
+    tree, count = attention_mask.tree, query.shape[2]
+    key, value = (_lengthened(attention_mask.carry.extended(states, 2), len(tree)) for states in (key, value))
+    output = attention_mask.attend(_lengthened(query, len(tree) - tree.known), key, value, style)
+    return output[:, -count:] if count < output.shape[1] else output, None
+
+
+def _lengthened(states: Tensor, size: int) -> Tensor:
+    return nn.functional.pad(states, (0, 0, size - states.shape[2], 0)) if states.shape[2] < size else states
 
 
 AttentionMaskInterface.register(_NAME, _make_mask)
@@ -223,9 +227,12 @@ AttentionInterface.register(_NAME, torch.compiler.disable(_attention))
 class TreeMasks:
     """The masks of one tree: one for each window that the model asks for, and a hybrid's branches."""
 
-    def __init__(self, tree: Tree, device: torch.device, kind: Callable[..., TreeMask] = TreeMask) -> None:
+    def __init__(
+        self, tree: Tree, device: torch.device, kind: Callable[..., TreeMask] = TreeMask, carry: Carry | None = None
+    ) -> None:
         self.tree, self.device, self.kind = tree, device, kind
-        self.branches = Branches(tree, device)
+        self.carry = carry or Carry()
+        self.branches = Branches(tree.unknown(), device, self.carry)
         self.rules: list[MaskFunction] = []  # those asked for, which the next tree can have ready
         self._made: dict[bytes, TreeMask] = {}
 
@@ -245,7 +252,7 @@ def tree_attention(masks: TreeMasks, configs: Sequence[PreTrainedConfig]) -> Ite
     def mask(rule: MaskFunction) -> TreeMask:
         masks.rules.append(rule)
         made = masks.under(rule)
-        made.applies_cap = applies_cap
+        made.applies_cap, made.carry = applies_cap, masks.carry
         return made
 
     with ExitStack() as undo, along(masks.branches):

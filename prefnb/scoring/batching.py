@@ -9,13 +9,15 @@ __all__ = []
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefnb.data.examples import Tokenized
+from prefnb.data.examples import Ids, Tokenized
+from prefnb.scoring.prefixes import Continuation, continuations
 from prefnb.scoring.tree import Indices, common_length
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class MicroBatch:
     slots: Tensor  # for each scored token here, its row in the step's scores
     owners: tuple[int, ...]  # for each example here, its index in the step
     tokens: int  # the cost that the planner reckoned with
-    inputs: "TreeInputs | None" = None  # its tree and masks, if they were built ahead
+    inputs: "TreeInputs | Continuation | None" = None  # its tree if that was built ahead, or the prefixes kept for it
 
     def __repr__(self) -> str:
         return f"MicroBatch(examples {list(self.owners)}, {self.tokens} tokens, {len(self.slots)} scored)"
@@ -78,6 +80,11 @@ class _Piece:
     slots: Indices
 
 
+def _allowance(example: Tokenized, budget: int) -> int:
+    """The prompt's length, if with one answer it is over the budget already."""
+    return len(example.prompt) if len(example.prompt) + max(map(len, example.answers), default=0) > budget else 0
+
+
 def _pieces(
     example: Tokenized, owner: int, first_slot: int, budget: int, layout: _Layout, slack: int = 2
 ) -> list[_Piece]:
@@ -86,8 +93,8 @@ def _pieces(
     whole = [_Piece(example, owner, np.arange(bounds[0], bounds[-1]))]
     if len(example.answers) < 2 or _Cost(layout).add(example) <= slack * budget:
         return whole
-    if layout != "rows" and len(example.prompt) + max(map(len, example.answers)) > budget:
-        budget += len(example.prompt)
+    if layout != "rows":
+        budget += _allowance(example, budget)
 
     def part(start: int, stop: int) -> Tokenized:
         answers, scored = example.answers[start:stop], example.scored[start:stop]
@@ -102,26 +109,58 @@ def _pieces(
     return pieces if len(pieces) > 1 else whole
 
 # %% ../../nbs/scoring/02_batching.ipynb #c11
-def _fill(pieces: Sequence[_Piece], budget: int, layout: _Layout) -> list[tuple[list[_Piece], int]]:
-    """Consecutive runs of pieces, each with its cost. A run ends when the next piece would take it over the budget."""
-    runs: list[list[_Piece]] = []
-    costs: list[int] = []
-    counter = _Cost(layout)
-    for piece in pieces:
-        cost = counter.add(piece.example)
-        if runs and cost <= budget:
-            runs[-1].append(piece)
-            costs[-1] = cost
+_Filled = tuple[list[_Piece], int]  # a micro-batch's pieces, and its cost
+
+
+def _fill(groups: Sequence[list[_Piece]], budget: int, layout: _Layout, full_budget: int) -> list[_Filled]:
+    """Consecutive runs of groups. A run ends when the next group would take it over the budget."""
+    runs: list[_Filled] = []
+    counter = None  # of the last run, while it may take more
+    for group in groups:
+        cost = max(counter.add(piece.example) for piece in group) if counter else budget + 1
+        if cost <= budget:
+            runs[-1][0].extend(group)
+            runs[-1] = (runs[-1][0], cost)
+            continue
+        counter = _Cost(layout)
+        cost = max(counter.add(piece.example) for piece in group)
+        if cost <= budget or len(group) == 1:
+            runs.append((list(group), cost))
         else:
-            counter = _Cost(layout)
-            runs.append([piece])
-            costs.append(counter.add(piece.example))
-    return list(zip(runs, costs, strict=True))
+            allowance = max(_allowance(piece.example, full_budget) for piece in group)
+            runs += _fill([[piece] for piece in group], budget + allowance, layout, full_budget)
+            counter = None
+    return runs
 
 
-def _micro_batch(run: Sequence[_Piece], cost: int) -> MicroBatch:
+def _beginning(run: Sequence[_Piece]) -> Ids:
+    """What a run's prompts all begin with, short of any token that predicts an answer."""
+    prompts = [piece.example.prompt[:-1] for piece in run]
+    if not any(mask.any() for piece in run for mask in piece.example.scored):
+        return np.zeros(0, np.int32)
+    return prompts[0][: min(common_length(prompts[0], prompt) for prompt in prompts)]
+
+
+def _micro_batch(run: Sequence[_Piece], cost: int, place: Continuation | None = None) -> MicroBatch:
     slots = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *(piece.slots for piece in run)]))
-    return MicroBatch(tuple(piece.example for piece in run), slots, tuple(piece.owner for piece in run), cost)
+    batch = MicroBatch(tuple(piece.example for piece in run), slots, tuple(piece.owner for piece in run), cost)
+    return replace(batch, tokens=cost - place.spared, inputs=place) if place and place.prefixes else batch
+
+
+def _deal(runs: list[_Filled], ranks: int, worthwhile: int | None) -> list[list[MicroBatch]]:
+    """Equally many micro-batches for each rank, with the prefixes that spare at least `worthwhile` tokens."""
+    rounds = -(-len(runs) // ranks)
+    if worthwhile is not None and rounds > 1:
+        hands = []
+        for start, stop in pairwise(len(runs) * rank // ranks for rank in range(ranks + 1)):
+            hand = runs[start:stop] + [([], 0)] * (rounds - (stop - start))
+            places = continuations([_beginning(run) for run, _ in hand], worthwhile)
+            hands.append([_micro_batch(*run, place) for run, place in zip(hand, places, strict=True)])
+        if any(batch.inputs for hand in hands for batch in hand):
+            return hands
+    runs = sorted(runs, key=lambda run: -run[1]) + [([], 0)] * (rounds * ranks - len(runs))
+    dealt = [runs[turn * ranks : (turn + 1) * ranks][:: -1 if turn % 2 else 1] for turn in range(rounds)]
+    return [[_micro_batch(*turn[rank]) for turn in dealt] for rank in range(ranks)]
 
 # %% ../../nbs/scoring/02_batching.ipynb #c12
 def plan(
@@ -132,6 +171,7 @@ def plan(
     encoder_decoder: bool = False,
     padded: bool = False,
     slack: int = 2,
+    keep_prefixes: bool = False,
 ) -> list[list[MicroBatch]]:
     """For each rank, equally many micro-batches. Together they hold every scored token of the step exactly once."""
     layout: _Layout = "encoder_decoder" if encoder_decoder else "rows" if padded else "tree"
@@ -145,14 +185,19 @@ def plan(
     else:
         pieces.sort(key=lambda piece: len(piece.example.prompt) + max(map(len, piece.example.answers), default=0))
 
-    runs = _fill(pieces, micro_batch_tokens, layout)
-    rounds = -(-len(runs) // ranks)
-    if 1 < rounds * ranks <= 16 * ranks:  # among many micro-batches, one scrap is not worth the search
-        budgets = range(min(micro_batch_tokens, sum(cost for _, cost in runs)) + 1)
-        tight = bisect_left(budgets, True, key=lambda budget: len(_fill(pieces, budget, layout)) <= rounds * ranks)
-        runs = _fill(pieces, tight, layout)
+    worthwhile = max(16, micro_batch_tokens // 8)  # about what one more call of the model costs
+    groups: list[list[_Piece]] = []
+    for _, alike in groupby(pieces, key=lambda piece: piece.example.prompt.tobytes()):
+        group = list(alike)
+        together = keep_prefixes and len(group[0].example.prompt) > worthwhile
+        groups += [group] if together else [[piece] for piece in group]
 
-    runs.sort(key=lambda run: -run[1])
-    runs += [([], 0)] * (rounds * ranks - len(runs))
-    dealt = [runs[turn * ranks : (turn + 1) * ranks][:: -1 if turn % 2 else 1] for turn in range(rounds)]
-    return [[_micro_batch(*hand[rank]) for hand in dealt] for rank in range(ranks)]
+    def fill(budget: int) -> list[_Filled]:
+        return _fill(groups, budget, layout, micro_batch_tokens)
+
+    runs = fill(micro_batch_tokens)
+    count = -(-len(runs) // ranks) * ranks
+    if 1 < count <= 16 * ranks:  # among many micro-batches, one scrap is not worth the search
+        budgets = range(min(micro_batch_tokens, sum(cost for _, cost in runs)) + 1)
+        runs = fill(bisect_left(budgets, True, key=lambda budget: len(fill(budget)) <= count))
+    return _deal(runs, ranks, worthwhile if keep_prefixes else None)

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/scoring/06_forward.ipynb #c02
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from prefnb.scoring.attention import TreeMask, TreeMasks, tree_attention
 from prefnb.scoring.cpu import cpu_kernels, has_large_products
 from prefnb.scoring.head import Head
 from prefnb.scoring.hybrids import hybrid_patches
+from prefnb.scoring.prefixes import Carry
 from prefnb.scoring.tree import Path, Tree
 
 # %% ../../nbs/scoring/06_forward.ipynb #c05
@@ -123,6 +124,8 @@ class Patches:
         self.layers = [
             m for m in modules if "gradient_checkpointing" in vars(m) or hasattr(type(m), "gradient_checkpointing")
         ]
+        layers = set(self.layers)
+        self._nested = {layer: layers.intersection(layer.modules()) - {layer} for layer in layers}
         self.hybrid = hybrid_patches(modules)
         convolutions = [m for m in modules if isinstance(m, nn.Conv1d) and m.groups > 1 and self.hybrid]
         self.reaches = {(m.kernel_size[0] - 1) * m.dilation[0] for m in convolutions}  # how far back they read
@@ -138,9 +141,9 @@ class Patches:
         return bool(supported and self.layers) and not unfit
 
     @contextmanager
-    def applied(self, context: Context = lambda module: nullcontext()) -> Iterator[None]:
+    def applied(self, context: Context = lambda module: nullcontext(), carry: Carry | None = None) -> Iterator[None]:
         """Patch the model and enter `context`: now, and again for each layer that is recomputed later."""
-        with patched(self._checkpointing(context)), self._applied_to(self.model, context):
+        with patched(self._checkpointing(context, carry or Carry())), self._applied_to(self.model, context):
             yield
 
     @contextmanager
@@ -154,7 +157,7 @@ class Patches:
         with patched([*self._found[module, autocast], *masks]), kernels, context(module):
             yield
 
-    def _checkpointing(self, context: Context) -> list[Patch]:
+    def _checkpointing(self, context: Context, carry: Carry) -> list[Patch]:
         chosen = [
             layer for layer in self.layers if self.checkpointing or (layer.gradient_checkpointing and layer.training)
         ]
@@ -167,7 +170,7 @@ class Patches:
         patches: list[Patch] = []
         for layer in chosen:
             own = vars(layer).get("_gradient_checkpointing_func", checkpoint)
-            wrapped = partial(self._checkpoint, partial(own, use_reentrant=False), layer, context)
+            wrapped = partial(self._checkpoint, partial(own, use_reentrant=False), layer, context, carry)
             patches += [(layer, "_gradient_checkpointing_func", wrapped), (layer, "gradient_checkpointing", True)]
         return patches
 
@@ -176,16 +179,18 @@ class Patches:
         checkpoint: Callable[..., object],
         layer: nn.Module,
         context: Context,
+        carry: Carry,
         forward: Callable[..., object],
         *args: object,
         **kwargs: object,
     ) -> object:
-        recomputing = False
+        recomputing, position = False, carry.position
+        only_once = [(inner, "gradient_checkpointing", False) for inner in self._nested[layer]]
 
         def run(*args: object, **kwargs: object) -> object:
             nonlocal recomputing
-            with self._applied_to(layer, context) if recomputing else nullcontext():
-                recomputing = True
+            with self._applied_to(layer, context) if recomputing else nullcontext(), patched(only_once):
+                recomputing, carry.position = True, position
                 return forward(*args, **kwargs)
 
         return checkpoint(run, *args, **kwargs)
@@ -240,20 +245,22 @@ class TreeInputs:
         kind: Callable[..., TreeMask] = TreeMask,
         *,
         whole: bool = False,
+        known: int = 0,
+        carry: Carry | None = None,
     ) -> "TreeInputs":
-        """Build the tree of `paths`, whose attention is of this `kind`."""
+        """Build the tree of `paths`, with attention of this `kind`. `carry` stands for its first `known` tokens."""
         tree, device = Tree.of(paths, whole=whole), device_of(model)
-        rooted = tree.rooted(virtual_tokens(model))
+        rooted = replace(tree.rooted(virtual_tokens(model)), known=known)
         questions, order = np.unique(tree.asked << 32 | tree.targets, return_inverse=True)
-        columns = [tree.tokens, rooted.depth, questions >> 32, questions & 0xFFFFFFFF, order]
+        columns = [tree.tokens[known:], rooted.depth[known:], (questions >> 32) - known, questions & 0xFFFFFFFF, order]
         tokens, depth, asked, targets, rows = upload_all(columns, device)
-        return cls(tokens, depth, asked, targets, rows, TreeMasks(rooted, device, kind))
+        return cls(tokens, depth, asked, targets, rows, TreeMasks(rooted, device, kind, carry))
 
 
 def forward_tree(head: Head, patches: Patches, tree: TreeInputs, **options: bool) -> HiddenStates:
     """Call the head's model on a prefix tree."""
     tokens, depth = tree.tokens[None], tree.depth[None]
-    with patches.applied(lambda module: tree_attention(tree.masks, patches.configs)):
+    with patches.applied(lambda module: tree_attention(tree.masks, patches.configs), tree.masks.carry):
         hidden, output = head.catch(lambda: _call_with_positions(head.model, tokens, depth, use_cache=False, **options))
     states = hidden.flatten(0, 1).index_select(0, tree.asked + (hidden.shape[1] - len(tree.tokens)))
     return HiddenStates(states, tree.targets, tree.order, getattr(output, "aux_loss", None))
@@ -306,9 +313,18 @@ def by_length(model: PreTrainedModel, paths: Sequence[Path]) -> list[list[int]] 
     return [groups[key] for key in sorted(groups)]
 
 # %% ../../nbs/scoring/06_forward.ipynb #c26
+def _tunes_temperature(model: PreTrainedModel) -> bool:
+    return bool(getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False))
+
+
 def too_long_for_a_tree(model: PreTrainedModel, paths: Sequence[Path]) -> bool:
     """Whether the tree of `paths` reaches the token from which the model tunes its attention's temperature."""
-    config = model.config.get_text_config(decoder=True)
-    if not getattr(config, "attn_temperature_tuning", False):
+    if not _tunes_temperature(model):
         return False
-    return bool(len(Tree.of(paths, whole=True)) + virtual_tokens(model) >= config.floor_scale)
+    length = len(Tree.of(paths, whole=True)) + virtual_tokens(model)
+    return bool(length >= model.config.get_text_config(decoder=True).floor_scale)
+
+
+def depends_on_length(model: PreTrainedModel) -> bool:
+    """Whether a token's result depends on the length of the call that it is in."""
+    return bool(rope_thresholds(model)) or _tunes_temperature(model)

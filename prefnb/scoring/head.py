@@ -41,6 +41,11 @@ class Finish:
         logits = logits if self.bias is None else logits + self.bias[words].to(raw.device)
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
+    def at(self, temperature: float) -> "Finish":
+        """The finish whose logits are this one's divided by `temperature`."""
+        bias = None if self.bias is None else self.bias / temperature
+        return Finish(self.scale / temperature, bias, None if self.cap is None else self.cap / temperature, self.size)
+
 # %% ../../nbs/scoring/05_head.ipynb #c07
 class Summary(NamedTuple):
     """Rows of logits z, each reduced to five numbers."""
@@ -261,7 +266,7 @@ def head_precision(hidden: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
 
 
-def _active(layer: Any) -> Any:
+def active_module(layer: Any) -> Any:
     """The module that does the work of `layer`, if that is peft's wrapper around an original and a trained copy."""
     if type(layer).__name__ != "ModulesToSaveWrapper":
         return layer
@@ -274,7 +279,8 @@ class Head:
 
     def __init__(self, model: "PreTrainedModel") -> None:
         self.model = model
-        self.finish: Finish | None = None
+        self._finish: Finish | None = None
+        self.temperature = 1.0
         self.compiled = False
 
     @property
@@ -282,9 +288,18 @@ class Head:
         return self.model.get_output_embeddings()
 
     @property
+    def finish(self) -> Finish | None:
+        """What follows the last layer, the temperature included. `None` if that is not known."""
+        return self._finish.at(self.temperature) if self._finish and self.temperature != 1 else self._finish
+
+    @finish.setter
+    def finish(self, finish: Finish | None) -> None:
+        self._finish = finish
+
+    @property
     def known(self) -> bool:
         """Whether the head can stand in for the model's own."""
-        return self.finish is not None
+        return self._finish is not None
 
     def learn(self, run: Callable[[], "ModelOutput"]) -> None:
         """Find out what follows the last layer. `run` calls the model on one row of at least four tokens."""
@@ -312,13 +327,16 @@ class Head:
         """The scores `[n, columns]` in fp32, for caught states `[n, d]` and the tokens `[n]` that follow them."""
         precision = head_precision(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
-            if self.finish is None:
-                return self._in_chunks(Tensor.float, hidden, targets, needs, hidden.shape[-1])
-            layer, finish = self.layer, self.finish
+            finish = self.finish
+            if finish is None:
+                return self._in_chunks(
+                    lambda logits: logits.float() / self.temperature, hidden, targets, needs, hidden.shape[-1]
+                )
+            layer = self.layer
             sharded = any(map(is_sharded, layer.parameters()))  # by ZeRO-3, whose hooks change no value
             hooks = layer._forward_hooks or layer._forward_pre_hooks
             hooked = "forward" in vars(layer) or (hooks and not sharded)
-            layer = layer if sharded or hooked else _active(layer)
+            layer = layer if sharded or hooked else active_module(layer)
             if type(layer).forward is nn.Linear.forward and not hooked:
                 tiled = hidden, layer.weight, layer.bias, targets, finish, needs, precision, self.compiled
                 return Summary(*TiledSummary.apply(*tiled)).values(needs)  # type: ignore[no-untyped-call]

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from prefnb.scoring.accelerators import upload_all
+from prefnb.scoring.prefixes import Carry
 from prefnb.scoring.tree import Indices, NoTree, Tree
 
 Scan = Callable[..., tuple[Tensor, Tensor]]  # (initial state or None, *operands [B, L, ...]) -> output, final state
@@ -28,9 +29,9 @@ _CHUNK = 64  # the kernels take so many tokens at a time, however few there are
 
 # %% ../../nbs/scoring/04_hybrids.ipynb #c05
 def with_ancestors(tree: Tree, reach: int) -> tuple[Indices, Indices]:
-    """The tokens for a convolution to read, with -1 for a zero, and the place among them of each token's output."""
+    """The tokens for a convolution to read, negative before the root, and the place of each token's output."""
     starts = np.flatnonzero(np.diff(tree.depth, prepend=-2) != 1)
-    text = np.full(reach + tree.depth.max() + 1, -1)  # the current chain and its ancestors, after `reach` zeros
+    text = np.arange(-reach, tree.depth.max() + 1)  # the current chain and its ancestors
     read = []
     for start, stop in pairwise([*starts, len(tree)]):
         depth = tree.depth[start]
@@ -107,15 +108,17 @@ class ScanPlan:
         self.read, is_padding, self.places, *self.parents = upload_all(indices, device)
         self.is_padding = is_padding.bool()
 
-    def __call__(self, scan: Scan, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
-        """The output `[1, N, ...]` of `scan` along every branch, for `inputs` and `gates` of that shape."""
+    def __call__(
+        self, scan: Scan, inputs: Sequence[Tensor], gates: Sequence[Tensor], root: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output `[1, N, ...]` of `scan` along every branch from the state `root`, and its last call's states."""
         gathered = [each.squeeze(0).index_select(0, self.read) for each in (*inputs, *gates)]
         for gate in gathered[len(inputs) :]:
             gate.masked_fill_(self.is_padding.view(-1, *[1] * (gate.ndim - 1)), 0)
         sizes = [rows * length for level in self.shapes for rows, length in level]
         calls = zip(self.parents, *(each.split(sizes) for each in gathered), strict=True)
         outputs: list[Tensor] = []
-        finals: list[Tensor] = []
+        finals = [] if root is None else [root]
         for level in self.shapes:
             states = torch.cat(finals) if finals else None
             finals = []
@@ -125,14 +128,14 @@ class ScanPlan:
                 output, final = scan(initial, *(each.unflatten(0, shape) for each in operands))
                 outputs.append(output.flatten(0, 1))
                 finals.append(final)
-        return torch.cat(outputs).index_select(0, self.places)[None]
+        return torch.cat(outputs).index_select(0, self.places)[None], finals[-1]
 
 # %% ../../nbs/scoring/04_hybrids.ipynb #c18
 class Branches:
     """Convolutions and recurrences along the branches of `tree`."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.tree, self.device = tree, device
+    def __init__(self, tree: Tree, device: torch.device, carry: Carry | None = None) -> None:
+        self.tree, self.device, self.carry = tree, device, carry or Carry()
         self._layouts: dict[int, list[Tensor]] = {}
 
     @cached_property
@@ -153,13 +156,18 @@ class Branches:
         """A causal `convolution` of `x`, which is `[1, channels, N]`."""
         self._require_whole(x.mT)
         read, places = self.layout(reach)
-        laid_out = x.squeeze(0).T.index_select(0, read.clamp(min=0)).masked_fill_(read[:, None] < 0, 0)
+        before = self.carry.take()
+        rows = torch.cat([x.new_zeros(reach, x.shape[1]) if before is None else before, x.squeeze(0).T])
+        self.carry.keep(rows[len(rows) - reach :].clone())
+        laid_out = rows.index_select(0, read + reach)
         return convolution(laid_out.T[None]).squeeze(0).T.index_select(0, places).T[None]
 
     def scan(self, scan: Scan, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         """The recurrence `scan`, whose state stays as it is where all `gates` are zero."""
         self._require_whole(gates[0])
-        return self.plan(scan, inputs, gates)
+        output, state = self.plan(scan, inputs, gates, self.carry.take())
+        self.carry.keep(state)
+        return output
 
     def _require_whole(self, states: Tensor) -> None:
         if states.shape[:2] != (1, len(self.tree)):
@@ -175,7 +183,7 @@ class CheckedBranches(Branches):
             operands = [each.detach().requires_grad_() for each in (*inputs, *gates)]
             for shortest in (1, np.inf):
                 plan = ScanPlan(self.tree, self.device, shortest)
-                output = plan(scan, operands[: len(inputs)], operands[len(inputs) :])
+                output, _ = plan(scan, operands[: len(inputs)], operands[len(inputs) :])
                 results.append(
                     [output.detach(), *torch.autograd.grad(output, operands[: len(inputs)], output.detach())]
                 )

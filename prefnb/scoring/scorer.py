@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prefnb.data.examples import Tokenized
+from prefnb.data.examples import Ids, Tokenized
+from prefnb.distributed.ranks import is_sharded
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.scoring.accelerators import upload
 from prefnb.scoring.attention import MaskFunction, TreeMask
@@ -27,22 +28,25 @@ from prefnb.scoring.forward import (
     Patches,
     TreeInputs,
     by_length,
+    depends_on_length,
     device_of,
     forward_rows,
     forward_tree,
     has_activated_adapter,
     patched,
     too_long_for_a_tree,
+    virtual_tokens,
 )
 from prefnb.scoring.head import Head
 from prefnb.scoring.hybrids import CheckedBranches
+from prefnb.scoring.prefixes import Carry, Continuation, Prefix, PrefixCache
 from prefnb.scoring.tree import NoTree, Path, Tree, paths_of
 
 # %% ../../nbs/scoring/07_scorer.ipynb #c05
 Level = Literal["tree", "rows", "single"]
 
 # %% ../../nbs/scoring/07_scorer.ipynb #c07
-def probe_paths(model: PreTrainedModel, examples: Sequence[Tokenized], stretch: int = 1) -> list[Path]:
+def probe_paths(model: PreTrainedModel, examples: Sequence[Tokenized], stretch: int = 1, ahead: int = 1) -> list[Path]:
     """Four short texts of the examples' words. `stretch` multiplies their lengths."""
     words = np.unique(np.concatenate([np.zeros(0, int), *(ids for e in examples for ids in (e.prompt, *e.answers))]))
     if len(words) < 8:
@@ -50,7 +54,7 @@ def probe_paths(model: PreTrainedModel, examples: Sequence[Tokenized], stretch: 
     supply = np.resize(np.random.default_rng(0).permutation(words), 29 * stretch)
     shared, one, first, second, two, third, other, fourth = np.split(supply, stretch * np.cumsum([3, 3, 5, 4, 2, 4, 3]))
     probe = [Tokenized.of([*shared, *one], first, second), Tokenized.of([*shared, *two], third)]
-    return paths_of([*probe, Tokenized.of(other, fourth)])
+    return paths_of([*probe, Tokenized.of(other, fourth)], ahead)
 
 
 def plain_logps(model: PreTrainedModel, paths: Sequence[Path]) -> Tensor:
@@ -186,6 +190,8 @@ class Limits:
 class Scorer(nn.Module):
     """Scores examples with a causal model, and leaves the model as it found it."""
 
+    ahead = 1  # the output at one position scores the token so many further on
+
     def __init__(self, model: PreTrainedModel, *, micro_batch_tokens: int | None = None) -> None:
         super().__init__()
         self.model, self.head = model, Head(model)
@@ -195,6 +201,9 @@ class Scorer(nn.Module):
         self.attention: Callable[..., TreeMask] = TreeMask
         self.rules: Sequence[MaskFunction] = ()  # the kinds of mask that the model asked for in its last call
         self.needs: Collection[str] = ()  # "log_sum_p2" fills the third column, and "entropy" adds a fourth
+        self.temperature = 1.0  # log-probabilities and entropies are those of the logits divided by it
+        self.keeps_prefixes = False  # whether a prefix can serve several micro-batches; set by `check`
+        self._prefixes = PrefixCache()
         self.router_loss = False  # whether to leave a mixture of experts' balancing loss in `aux_loss`
         self.aux_loss: Tensor | None = None
         self.most_calls: Callable[[int], int] = lambda calls: calls
@@ -220,19 +229,31 @@ class Scorer(nn.Module):
     def check(self, probe: Sequence[Tokenized] = ()) -> None:
         """Choose the level. Call it with the model on its device, and under training's autocast."""
         self._enforce_limits(probe)
+        self.head.temperature = 1.0
         with evaluating(self.model):
             self.level = self._self_check(probe)
+
+    def _get_ready(self, examples: Sequence[Tokenized]) -> None:
+        if self.level is None:
+            self.check(examples[:8])
+        self.head.temperature = self.temperature
 
     def _enforce_limits(self, examples: Sequence[Tokenized]) -> None:
         for example in examples:
             self.limits.enforce(example)
 
+    def _probe(self, examples: Sequence[Tokenized]) -> list[Path]:
+        paths = probe_paths(self.model, examples, ahead=self.ahead)
+        groups = by_length(self.model, paths)
+        return [paths[index] for index in groups[0] or groups[1]] if groups else paths
+
+    def _plain_values(self, paths: Sequence[Path]) -> Tensor:
+        return plain_logps(self.model, paths)
+
     def _self_check(self, examples: Sequence[Tokenized]) -> Level:
         model, head = self.model, self.head
-        paths = probe_paths(model, examples)
-        groups = by_length(model, paths)
-        paths = [paths[index] for index in groups[0] or groups[1]] if groups else paths
-        truth = plain_logps(model, paths)
+        paths = self._probe(examples)
+        truth = self._plain_values(paths)
         if not truth.isfinite().all():
             name = model.config.model_type
             notify(f"{name} gives scores that are not finite, so nothing can be checked: it reads padded rows.")
@@ -248,34 +269,61 @@ class Scorer(nn.Module):
             if not agree(logps, truth[: len(logps)], tolerance(model)):
                 raise NoTree("its scores change when rows are padded")
 
-        return fastest_level(head, trial, "reads padded rows")
+        level = fastest_level(head, trial, "reads padded rows")
+        self.keeps_prefixes = level == "tree" and self._can_keep_prefixes(paths[:3], truth)
+        return level
+
+    def _can_keep_prefixes(self, paths: Sequence[Path], truth: Tensor) -> bool:
+        """Whether `paths`, which share three tokens, give `truth` when those are computed in a call before."""
+        model = self.model
+        if depends_on_length(model) or virtual_tokens(model) or any(map(is_sharded, model.parameters())):
+            return False
+
+        def trial() -> None:
+            place = Continuation(0, (Prefix(paths[0].tokens[:3], 0, 0),))
+            logps = self._after_prefixes(paths, place).values(self.head)[:, 0]
+            if not agree(logps, truth[: len(logps)], tolerance(model)):
+                raise NoTree("its scores differ from those of its own forward pass")
+
+        failure = failure_of(trial)
+        if failure:
+            notify(
+                f"{model.config.model_type} cannot go on from a prefix ({failure}): each micro-batch reads it again."
+            )
+        return not failure
 
     def plan(self, examples: Sequence[Tokenized], ranks: int = 1) -> list[list[MicroBatch]]:
         """A step's micro-batches for each rank, sized for the way that this scorer lays them out."""
-        if self.level is None:
-            self.check(examples[:8])
+        self._get_ready(examples)
+        self._prefixes.computed.clear()  # what a step that was cut short has left
         self._enforce_limits(examples)  # here, every rank sees every example, so all of them raise together
-        return plan(examples, self.micro_batch_tokens, ranks=ranks, padded=self.level != "tree", slack=self.slack)
+        padded = self.level != "tree"
+        keep = self.keeps_prefixes and not padded and not self.router_loss  # a router's loss is over a whole call
+        return plan(examples, self.micro_batch_tokens, ranks=ranks, padded=padded, slack=self.slack, keep_prefixes=keep)
 
     def prepared(self, batch: MicroBatch) -> MicroBatch:
         """`batch` with its tree and masks on the device, if it is read as one tree."""
-        paths = paths_of(batch.examples)
-        if self.level != "tree" or by_length(self.model, paths) or too_long_for_a_tree(self.model, paths):
+        if batch.inputs or self.level != "tree" or depends_on_length(self.model):
             return batch
-        inputs = TreeInputs.of(self.model, paths, self.attention)
+        inputs = TreeInputs.of(self.model, paths_of(batch.examples, self.ahead), self.attention)
         for rule in self.rules:
             inputs.masks.under(rule).build()
         if self.is_hybrid:
             inputs.masks.branches.build(self.patches.reaches)
         return replace(batch, inputs=inputs)
 
-    def forward(self, examples: Sequence[Tokenized], inputs: TreeInputs | None = None) -> Tensor:
+    def forward(self, examples: Sequence[Tokenized], inputs: TreeInputs | Continuation | None = None) -> Tensor:
         """The scores `[T, columns]` in fp32. Without examples it still runs every layer, for a gradient of zeros."""
-        if self.level is None:
-            self.check(examples[:8])
-        if inputs is not None:
+        if self.ahead and "reward" in self.needs:
+            raise ConfigError("This job needs a reward model, a sequence classifier, and was given a language model.")
+        if not self.ahead and set(self.needs) - {"cpu"} != {"reward"}:
+            raise ConfigError("This job needs a language model, and was given a sequence classifier.")
+        self._get_ready(examples)
+        if isinstance(inputs, TreeInputs):
             return self._values([self._on_tree(inputs)])
-        paths = paths_of(examples)
+        paths = paths_of(examples, self.ahead)
+        if inputs is not None:
+            return self._values([self._after_prefixes(paths, inputs)])
         groups = [[index] for index in range(len(paths))] if self.level == "single" else by_length(self.model, paths)
         if groups is None:
             return self._values([self._hidden(paths)])
@@ -297,6 +345,16 @@ class Scorer(nn.Module):
     def _on_tree(self, inputs: TreeInputs) -> HiddenStates:
         inputs.masks.rules = self.rules = []
         return forward_tree(self.head, self.patches, inputs, **self._options)
+
+    def _after_prefixes(self, paths: Sequence[Path], place: Continuation) -> HiddenStates:
+        def run(texts: Sequence[Path], known: int, carry: Carry) -> HiddenStates:
+            return self._on_tree(TreeInputs.of(self.model, texts, self.attention, known=known, carry=carry))
+
+        def run_prefix(tokens: Ids, known: int, carry: Carry) -> Tensor:
+            return run([Path(tokens, np.array([len(tokens) - 1]), ahead=0)], known, carry).states
+
+        past = self._prefixes.past(place, run_prefix)
+        return run(paths, len(place.prefixes[-1].tokens), Carry(past))
 
     def _values(self, calls: Sequence[HiddenStates]) -> Tensor:
         if self.router_loss:

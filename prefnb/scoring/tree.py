@@ -27,11 +27,12 @@ class Path:
     """A prompt followed by one answer."""
 
     tokens: Ids
-    asked: Indices  # the positions whose next token is scored
+    asked: Indices  # the positions whose output is read
+    ahead: int = 1  # how far beyond each of them the scored token lies
 
     @property
     def targets(self) -> Indices:
-        return self.tokens[self.asked + 1].astype(np.int64)
+        return self.tokens[self.asked + self.ahead].astype(np.int64)
 
     @property
     def needed(self) -> Ids:
@@ -39,13 +40,13 @@ class Path:
         return self.tokens[: self.asked[-1] + 1]
 
 
-def paths_of(examples: Sequence[Tokenized]) -> list[Path]:
+def paths_of(examples: Sequence[Tokenized], ahead: int = 1) -> list[Path]:
     """A path for each answer that has a scored token, in input order."""
     for example in examples:
         if not len(example.prompt):
             raise DataError(f"{example.origin or 'An example'}: the prompt is empty, so nothing predicts the answer.")
     return [
-        Path(np.concatenate([example.prompt, answer]), np.flatnonzero(scored) + len(example.prompt) - 1)
+        Path(np.concatenate([example.prompt, answer]), np.flatnonzero(scored) + len(example.prompt) - ahead, ahead)
         for example in examples
         for answer, scored in zip(example.answers, example.scored, strict=True)
         if scored.any()
@@ -68,6 +69,7 @@ class Tree:
     end: Indices  # [N] one past the token's last descendant
     asked: Indices  # [T] the token whose output predicts each scored token, in input order
     targets: Indices  # [T] the scored tokens
+    known: int = 0  # so many tokens at the root were computed before, and are only read
 
     @classmethod
     def of(cls, paths: Sequence[Path], *, whole: bool = False) -> "Tree":
@@ -103,6 +105,13 @@ class Tree:
             np.concatenate([np.full(count, size), self.end + count]),
             self.asked + count,
             self.targets,
+        )
+
+    def unknown(self) -> "Tree":
+        """The tokens after the `known` ones, as a tree of their own."""
+        known = self.known
+        return Tree(
+            self.tokens[known:], self.depth[known:] - known, self.end[known:] - known, self.asked - known, self.targets
         )
 
     def sees(self, queries: Indices, keys: Indices) -> NDArray[np.bool_]:

@@ -198,7 +198,7 @@ class ReferenceModels:
                 stack.callback(other.model.to, home)
             stack.callback(engine.close)
             engine.scorer.micro_batch_tokens = self.engine.scorer.micro_batch_tokens
-            engine.scorer.needs = self.engine.scorer.needs
+            engine.scorer.needs, engine.scorer.temperature = self.engine.scorer.needs, self.engine.scorer.temperature
             yield engine, fingerprint
 
     def _other(self) -> tuple[Loaded, str]:
@@ -307,7 +307,9 @@ class FixedReference:
     @property
     def _suffixes(self) -> list[bytes]:
         """What is added to an answer's key for its log-probs, and for its entropies."""
-        return [b"", b"entropy"] if "entropy" in self.models.engine.scorer.needs else [b""]
+        scorer = self.models.engine.scorer
+        at = b"" if scorer.temperature == 1 else f"at {float(scorer.temperature)!r}".encode()
+        return [at, at + b"entropy"] if "entropy" in scorer.needs else [at]
 
     def _keys(self, examples: Sequence[Tokenized]) -> list[bytes]:
         keys = [key for example in examples for key in answer_keys(example)]

@@ -40,8 +40,8 @@ from prefnb.losses.objective import Objective, Step
 from prefnb.models.provenance import note_stage
 from prefnb.models.saving import export, save_model
 from prefnb.scoring.cpu import tuned
+from prefnb.scoring.rewards import make_scorer
 from prefnb.scoring.scorer import evaluating
-from prefnb.scoring.seq2seq import make_scorer
 from prefnb.training import checkpoints, output
 from prefnb.training.batches import Batches
 from prefnb.training.code_digests import users_code

@@ -3359,8 +3359,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'prefnb/training/failures.py'),
                                           'prefnb.training.failures.score_all': ( 'training/failures.html#score_all',
                                                                                   'prefnb/training/failures.py')},
-            'prefnb.training.generating': { 'prefnb.training.generating.generate': ( 'training/generating.html#generate',
-                                                                                     'prefnb/training/generating.py')},
             'prefnb.training.identity': { 'prefnb.training.identity.Identity': ( 'training/identity.html#identity',
                                                                                  'prefnb/training/identity.py'),
                                           'prefnb.training.identity.Identity.add': ( 'training/identity.html#identity.add',

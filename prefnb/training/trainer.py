@@ -36,6 +36,7 @@ from prefnb.distributed.accumulation import Batch, step_of
 from prefnb.distributed.select import check_devices
 from prefnb.distributed.tuning import choose_budget, choose_kernels, describe
 from prefnb.errors import ConfigError, DataError, Interrupted, notify
+from prefnb.generation.sampler import generate
 from prefnb.losses.objective import Objective, Step
 from prefnb.models.provenance import note_stage
 from prefnb.models.saving import export, save_model
@@ -56,7 +57,6 @@ from prefnb.training.evaluation import (
     likelihood_table,
 )
 from prefnb.training.failures import Attempts, score_all
-from prefnb.training.generating import generate
 from prefnb.training.identity import Lineage, Tuning, identify
 from prefnb.training.metrics import mean_metrics, position
 from prefnb.training.optimizers import learning_rate_at, make_optimizer

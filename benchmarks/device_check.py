@@ -34,7 +34,7 @@ import time
 import traceback
 import warnings
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -57,7 +57,7 @@ from prefnb.distributed.devices import DeviceConfig
 from prefnb.distributed.select import start_engine
 from prefnb.distributed.tuning import attention_calls, describe
 from prefnb.losses.objective import Objective, Outcome
-from prefnb.scoring.accelerators import can_compile
+from prefnb.scoring.accelerators import CompiledOnce, can_compile
 from prefnb.scoring.flex import FlexMask, compile_flex
 from prefnb.scoring.head import compile_head
 from prefnb.scoring.tree import Tree, paths_of
@@ -229,40 +229,54 @@ def graphs_compiled():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def check_flex(name, options):
-    """FlexAttention compiles once, and then serves every length. On a CPU it has no backward pass."""
-    device, model, served, worst = compiling_device(), small_model(name), [], np.zeros(2)
-    precision = "bf16" if devices.good_at_bf16(device) else "fp32"
-    engine, by_kernel = engine_for(model, precision), FlexMask.by_kernel
-    calls = attention_calls(engine, ranked_examples(30))
-    compile_flex(calls, [Tree.of(paths_of(ranked_examples(500)))], device)
-    engine.scorer.attention, graphs = FlexMask, graphs_compiled()
+@contextmanager
+def only_compiled_kernels():
+    """A context that fails if anything is compiled in it, or if a call falls back for want of a compiled kernel."""
+    served, call, graphs = [], CompiledOnce.__call__, graphs_compiled()
 
     def counted(*arguments):
-        output = by_kernel(*arguments)
+        output = call(*arguments)
         served.append(output is not None)
         return output
 
-    for prompt in (10, 333, 700) if options.tiny else (10, 333, 700, 1024, 1500):
-        examples = ranked_examples(prompt)
-        expected = plain_pass(model, examples)
-        with mock.patch.object(FlexMask, "by_kernel", counted):
+    with mock.patch.object(CompiledOnce, "__call__", counted):
+        yield served
+    assert served and all(served), f"{served.count(False)} of {len(served)} calls fell back to uncompiled code"
+    assert graphs_compiled() == graphs, f"{graphs_compiled() - graphs} more kernels were compiled in mid-training"
+
+
+def check_flex(name, options):
+    """FlexAttention compiles once, and then serves every length. On a CPU it has no backward pass."""
+    device, model, found = compiling_device(), small_model(name), []
+    precision = "bf16" if devices.good_at_bf16(device) else "fp32"
+    engine = engine_for(model, precision)
+    calls = attention_calls(engine, ranked_examples(30))
+    compile_flex(calls, [Tree.of(paths_of(ranked_examples(500)))], device)
+    engine.scorer.attention = FlexMask
+    assert graphs_compiled() == 1, f"it was compiled {graphs_compiled()} times"
+    with only_compiled_kernels() as served:
+        for prompt in (10, 333, 700) if options.tiny else (10, 333, 700, 1024, 1500):
+            examples = ranked_examples(prompt)
+            expected = plain_pass(model, examples)
             scores = engine.score_plan(engine.scorer.plan(examples), len(expected[0]))[:, 0].cpu()
-            worst[0] = max(worst[0], *errors([scores], expected[:1]))
+            found.append(errors([scores], expected[:1]))
             for engine.checkpoint_above in () if device.type == "cpu" else (None, 0):
-                worst = np.maximum(worst, errors(engine_pass(engine, examples), expected))
-    assert served and all(served), f"{served.count(False)} of {len(served)} calls fell back to SDPA"
-    assert graphs_compiled() == graphs == len(set(calls)), f"it was compiled {graphs_compiled()} times"
-    checked = worst[:1] if device.type == "cpu" else worst
-    return f"compiled once for {len(served)} calls; {within_limits(checked, precision)}"
+                found.append(errors(engine_pass(engine, examples), expected))
+    worst = [np.max(column) for column in itertools.zip_longest(*found, fillvalue=0)]
+    return f"compiled once for {len(served)} calls; {within_limits(worst, precision)}"
 
 
 def check_compiled_head(options):
-    model, examples = small_model("llama", vocab_size=20_000), ranked_examples(30)
-    expected, engine = plain_pass(model, examples), engine_for(model, "fp32")
+    """On the tiles of an accelerator, which are those that it is compiled for."""
+    model, examples, said = small_model("llama", vocab_size=20_000), ranked_examples(30), []
+    expected = plain_pass(model, examples)
     assert compile_head(compiling_device(), ()), "its kernels differ from the uncompiled ones"
-    engine.scorer.head.compiled = True
-    return within_limits(errors(engine_pass(engine, examples), expected), "fp32")
+    for precision in ("fp32", "bf16"):
+        engine = engine_for(model, precision)
+        engine.scorer.head.compiled = True
+        with only_compiled_kernels(), mock.patch("prefnb.scoring.head._tile_shape", return_value=(4096, 16384)):
+            said.append(within_limits(errors(engine_pass(engine, examples), expected), precision))
+    return "; ".join(said)
 
 
 # Whole runs

@@ -34,7 +34,7 @@ def _width(name: str, module: nn.Module, experts_per_token: int) -> int:
     if isinstance(module, nn.Embedding) or ".lora_B." in name:
         return 0
     if isinstance(module, nn.Linear) and ".lora_A." in name:
-        return module.in_features * 3 // 4
+        return module.in_features // 4
     if isinstance(module, nn.Linear):  # whose weight may be packed
         return module.in_features + module.out_features
     shapes = [whole_shape(weight) for weight in module.parameters(recurse=False)]

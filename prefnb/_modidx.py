@@ -317,6 +317,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'prefnb.data.chat._block_at_end': ('data/chat.html#_block_at_end', 'prefnb/data/chat.py'),
                                   'prefnb.data.chat._calling': ('data/chat.html#_calling', 'prefnb/data/chat.py'),
                                   'prefnb.data.chat._calls_as_text': ('data/chat.html#_calls_as_text', 'prefnb/data/chat.py'),
+                                  'prefnb.data.chat._check_shown': ('data/chat.html#_check_shown', 'prefnb/data/chat.py'),
                                   'prefnb.data.chat._in_windows': ('data/chat.html#_in_windows', 'prefnb/data/chat.py'),
                                   'prefnb.data.chat._merge_calls': ('data/chat.html#_merge_calls', 'prefnb/data/chat.py'),
                                   'prefnb.data.chat._moved_to_user': ('data/chat.html#_moved_to_user', 'prefnb/data/chat.py'),

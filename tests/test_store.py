@@ -17,7 +17,8 @@ from prefnb.data.inspecting import inspect
 from prefnb.data.preparing import prepare, report_overlap
 from prefnb.data.store import TokenStore
 from prefnb.errors import ConfigError, DataError
-from prefnb.testing import tiny_tokenizer
+from prefnb.running.recipe_data import choose_data
+from prefnb.testing import tiny_model, tiny_tokenizer
 
 VERSION_1 = Path(__file__).parent / "formats" / "v1" / "token_store"
 SKY = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
@@ -268,3 +269,21 @@ def test_columns_have_a_fingerprint_of_their_own_and_survive_convert(tmp_path, c
         assert stores[-1][0].columns == {"output": {"weight": [weight]}} and "not used" not in caplog.text
     assert stores[0].fingerprint == stores[1].fingerprint
     assert stores[0].columns_fingerprint != stores[1].columns_fingerprint
+
+
+def test_a_trainer_reports_what_would_flatter_or_overrun_its_model(tmp_path, tokenizer, caplog):
+    rows = [SKY | {"prompt": "the sky is blue " * 50, "helpfulness": 0}, SKY]
+    args = prefnb.DPOConfig(output_dir=str(tmp_path), max_length=None)
+    trainer = prefnb.DPOTrainer(tiny_model(max_position_embeddings=64), args, rows, rows[1:], tokenizer)
+    assert trainer.train_data.sequences.length.max() == 64
+    assert all(words in caplog.text for words in ("cut to 64", "1 of 1 evaluation rows", "not used: helpfulness"))
+
+
+def test_a_recipe_loads_a_hub_data_set_once(tmp_path, tokenizer, monkeypatch):
+    datasets, calls = pytest.importorskip("datasets"), []
+    rows = datasets.Dataset.from_list([SKY | {"prompt": f"Question {number}?"} for number in range(20)])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: calls.append(name) or datasets.DatasetDict(train=rows))
+    args = prefnb.DPOConfig(output_dir=str(tmp_path))
+    data = choose_data("owner/pairs", None, args, default="dpo", hold_out=4)
+    assert len(prefnb.DPOTrainer(tiny_model(), args, data.train, data.eval, tokenizer).train_data) == 16
+    assert calls == [("owner/pairs",)]

@@ -518,3 +518,38 @@ def test_a_sliced_pair_keeps_one_prompt():
     assert all(start.sequence(at).ids.tolist() == whole.sequence(at).ids[:limit].tolist() for at in (0, 1))
     assert end.sequence(0).ids.tolist() == whole.sequence(0).ids[-limit:].tolist()
     assert end.answers[1].tolist() == whole.answers[1].tolist()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHATML.replace("in messages", "in messages if m.role != 'system'"),
+        "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+        + CHATML.replace("in messages", "in messages if m.role != 'system'"),
+    ],
+    ids=["drops all", "keeps the last"],
+)
+def test_no_system_prompt_is_lost(template):
+    tokenizer, exchange = tiny_tokenizer(), [says("user", "Hi"), says("assistant", "Yes")]
+    rows = [{"messages": [says("system", "FIRST"), *exchange, says("system", "SECOND"), *exchange]}]
+    [tokens] = prepare(rows, tokenizer, DataConfig(chat_template=template), job="sft")
+    assert re.findall("FIRST|SECOND", show(tokenizer, tokens)) == ["FIRST", "SECOND"]
+    assert scored_text(tokenizer, tokens) == ["Yes<|im_end|>\n" * 2]
+
+
+def test_a_message_that_the_template_leaves_out_stops_its_row():
+    template = CHATML.replace("in messages", "in messages if 'secret' not in m.content")
+    rows = [{"messages": [says("user", "Hi"), says("user", "a secret"), says("assistant", "Yes")]}]
+    with pytest.raises(DataError, match="row 1: the chat template leaves out message 2, of the role user"):
+        prepare(rows, tiny_tokenizer(), DataConfig(chat_template=template), job="sft")
+
+
+@pytest.mark.parametrize("name", ["gemma3", "cohere2", "mistral_v2", "muse_spark"])
+def test_sharegpt_tool_chats_work_with_or_without_a_tool_role(name):
+    tokenizer = marker_tokenizer()
+    tokenizer.chat_template = stock_templates().get(name) or pytest.skip("TRL is not installed")
+    said = {"human": "USER0", "function_call": '{"name": "CALL1"}', "observation": "RESULT2", "gpt": "REPLY3"}
+    rows = [{"conversations": [{"from": role, "value": value} for role, value in said.items()]}]
+    [tokens] = prepare(rows, tokenizer, DataConfig(max_length=None), job="sft")
+    assert set(re.findall(r"[A-Z]{4,}\d", "".join(scored_text(tokenizer, tokens)))) == {"CALL1", "REPLY3"}
+    assert "RESULT2" in tokenizer.decode(tokens.answers[-1])

@@ -329,9 +329,9 @@ class MessageAdapter:
     @cached_property
     def _drops_system(self) -> list[bool]:
         """At the start of a chat, and later on. A template that refuses it aloud is left to do so."""
-        chats = [turn("system", SENTINEL), ASK], [ASK, REPLY, turn("system", SENTINEL), ASK]
-        rendered = (self.template.probe(*chat, to_answer=True) for chat in chats)
-        return [bool(text) and SENTINEL not in text for text in rendered]
+        system = turn("system", SENTINEL)
+        rendered = (self.template.probe(system, ASK, *more, to_answer=True) for more in ([], [REPLY, system, ASK]))
+        return [bool(text) and text.count(SENTINEL) < wanted for wanted, text in enumerate(rendered, 1)]
 
     @cached_property
     def _refuses_system(self) -> str:
@@ -419,6 +419,17 @@ def _with_sentinel(message: Message, start: str = "", end: str = SENTINEL) -> Me
     return message | {"content": lead + start + text + end + content[len(lead + text) :]}
 
 
+def _check_shown(history: Sequence[Message], seen: str) -> None:
+    """Raise a `DataError` if the template left out a message that came after the assistant's last."""
+    for number, message in reversed(list(enumerate(history, 1))):
+        if message["role"] == "assistant":
+            return
+        start = (message.get("content") or "")[:60]
+        words = re.findall(r"[A-Za-z0-9]{2,}", start)
+        if words and "think" not in start and not any(word in seen for word in words):  # "/no_think" is a switch
+            raise DataError(f"the chat template leaves out message {number}, of the role {message['role']}.")
+
+
 class TurnFinder:
     """Finds what the model reads and writes for one turn of a chat."""
 
@@ -432,6 +443,7 @@ class TurnFinder:
         found = self._rendered(history, message, variables)
         if reasoning and not self._writes_reasoning(found, reasoning, plain):
             found = self._with_reasoning(history, plain, reasoning, variables, findings)
+        _check_shown(history, found.seen)
         calls = [call.get("function", call).get("name", "") for call in message.get("tool_calls") or []]
         words = re.findall(r"[A-Za-z0-9]+", (plain.get("content") or "")[-40:])[-1:]
         if not found.written or not all(str(word) in found.written for word in words + calls):

@@ -16,12 +16,18 @@ from prefnb import ConfigError, DataError, Interrupted
 from prefnb.testing import tiny_model, tiny_tokenizer
 
 
-@pytest.mark.parametrize("adapter", [None, "layernorm"])
-def test_a_model_in_bf16_learns_as_in_fp32(adapter, tmp_path, caplog):
-    half, settings = tiny_model().bfloat16(), {"adapter": adapter, "learning_rate": 1e-5, "max_steps": 2}
+def test_a_model_in_bf16_that_trains_in_full_learns_as_in_fp32(tmp_path):
+    half, settings = tiny_model().bfloat16(), {"learning_rate": 1e-5, "max_steps": 2}
     wide = run("DPO", copy.deepcopy(half).float(), tmp_path / "wide", **settings)
     assert_same(run("DPO", half, tmp_path / "half", ref_model=copy.deepcopy(half), **settings), wide, tolerance=1e-6)
-    assert "now fp32" in caplog.text
+
+
+def test_norms_that_train_in_a_bf16_model_take_steps_that_bf16_would_round_away(tmp_path):
+    half, settings = tiny_model().bfloat16(), {"adapter": "layernorm", "learning_rate": 1e-5, "max_steps": 2}
+    _, wide = run("SFT", copy.deepcopy(half).float(), tmp_path / "wide", **settings)
+    _, narrow = run("SFT", half, tmp_path / "half", **settings)
+    moved = [torch.cat([weight.flatten() - 1 for weight in weights.values()]) for weights in (narrow, wide)]
+    assert 0 < moved[0].abs().max() < 1e-4 and torch.cosine_similarity(*moved, dim=0) > 0.99
 
 
 def test_a_frozen_model_under_an_adapter_stays_in_bf16(tmp_path):
@@ -110,8 +116,6 @@ def test_training_twice_says_that_nothing_is_left(tmp_path, caplog):
     trainer.train()
     assert_same(outcome(trainer), done, tolerance=0)
     assert "step 1 was the last" in caplog.text
-    with pytest.raises(ConfigError, match="resume_from_checkpoint"):
-        make("SFT", str(tmp_path / "checkpoint-1"), tmp_path)
     with pytest.raises(ConfigError, match="Make another"):
         trainer.args = dataclasses.replace(trainer.args, max_steps=2)
 

@@ -17,14 +17,24 @@ def token_count(step: Step) -> int:
 
 
 def supervised(step: Step) -> Outcome:
+    """The mean negative log-likelihood of the step's scored tokens."""
     loss = -step.policy.logps.sum() / step.statistic(token_count)
     return Outcome(loss, {"mean_token_accuracy": step.policy.top1}, count=token_count(step))
 
+# %% ../../nbs/losses/05_supervised.ipynb #c04
+def dft(step: Step) -> Outcome:
+    """The same mean, with each token weighted by its probability."""
+    logps = step.policy.logps
+    loss = -(logps.detach().exp() * logps).sum() / step.statistic(token_count)
+    return Outcome(loss, {"mean_token_accuracy": step.policy.top1}, count=token_count(step))
 
-def supervised_objective() -> Objective:
-    return Objective(
-        supervised,
-        scope="example",
-        check_scope=False,
-        derived=lambda means: {"perplexity": math.exp(min(means["loss"], 700))},
-    )
+
+def _perplexity(means: dict[str, float]) -> dict[str, float]:
+    return {"perplexity": math.exp(min(means["loss"], 700))}
+
+
+def supervised_objective(*, dynamic: bool = False) -> Objective:
+    """The objective of fine-tuning, or of dynamic fine-tuning."""
+    if dynamic:
+        return Objective(dft, scope="example", check_scope=False)
+    return Objective(supervised, scope="example", derived=_perplexity, check_scope=False)

@@ -22,6 +22,8 @@ from prefnb.training.trainer import Trainer
 class DPOConfig(PreferenceSettings, TrainingConfig):
     """The settings of preference training."""
 
+    _method = "dpo"
+
     output_dir: str = setting("runs/dpo", "The folder for logs, checkpoints and the model.", changes_result=False)
     learning_rate: float = setting(1e-6, "The peak learning rate.", at_least=0)
     group_by_prompt: bool = setting(False, "Gather the pair rows that share a prompt. A step then counts prompts.")
@@ -32,6 +34,7 @@ class DPOTrainer(Trainer[DPOConfig]):
 
     config_class = DPOConfig
     job = "dpo"
+    reference_before_args = True
     adapter_dropout = False  # as in TRL
 
     def default_objective(self) -> Objective:

@@ -29,6 +29,8 @@ _CANDIDATES = 64
 class KTOConfig(UnpairedSettings, TrainingConfig):
     """The settings of training on good and bad answers."""
 
+    _method = "kto"
+
     output_dir: str = setting("runs/kto", "The folder for logs, checkpoints and the model.", changes_result=False)
     learning_rate: float = setting(1e-6, "The peak learning rate.", at_least=0)
 
@@ -106,6 +108,8 @@ class KTOTrainer(Trainer[KTOConfig]):
 
     config_class = KTOConfig
     job = "kto"
+    adapter_dropout = False  # as in TRL
+    reference_before_args = True
 
     def default_objective(self) -> Objective:
         return unpaired_objective(self.args)

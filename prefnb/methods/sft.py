@@ -6,22 +6,34 @@
 __all__ = ['SFTConfig', 'SFTTrainer']
 
 # %% ../../nbs/methods/00_sft.ipynb #c02
-from prefnb.data.config import SupervisedDataConfig
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, Literal
+
+from prefnb.data.config import SupervisedDataConfig, read_options
+from prefnb.data.loading import read_rows
 from prefnb.data.packing import packs_of
+from prefnb.data.sources import reusable
+from prefnb.errors import DataError
 from prefnb.losses.objective import Objective
 from prefnb.losses.supervised import supervised_objective
 from prefnb.settings import setting, settings
 from prefnb.training.batches import Batches
 from prefnb.training.config import TrainingConfig
 from prefnb.training.trainer import Trainer
+from prefnb.training.trl_trainer import takes_trl_arguments
 
 # %% ../../nbs/methods/00_sft.ipynb #c03
 @settings
 class SFTConfig(SupervisedDataConfig, TrainingConfig):
     """The settings of supervised fine-tuning."""
 
+    _method = "sft"
+
     output_dir: str = setting("runs/sft", "The folder for logs, checkpoints and the model.", changes_result=False)
     learning_rate: float = setting(2e-5, "The peak learning rate.", at_least=0)
+    loss_type: Literal["nll", "chunked_nll", "dft"] = setting("nll", "`dft` weighs each token by its probability.")
+    dataset_text_field: str | None = setting(None, "The column of text to train on, in rows without a prompt or chat.")
 
 # %% ../../nbs/methods/00_sft.ipynb #c05
 class SFTTrainer(Trainer[SFTConfig]):
@@ -30,8 +42,46 @@ class SFTTrainer(Trainer[SFTConfig]):
     config_class = SFTConfig
     job = "sft"
 
+    @takes_trl_arguments
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        ref_model: Any = None,
+        peft_config: Any = None,
+        callbacks: Any = None,
+        *,
+        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+        **options: Any,
+    ) -> None:
+        """As `Trainer`. `formatting_func` turns each row into a text, all of which is trained on."""
+        self.formatting_func = formatting_func
+        data = train_dataset, eval_dataset
+        super().__init__(model, args, *data, processing_class, ref_model, peft_config, callbacks, **options)
+
+    def prepare_data(self, source: Any, split: str | None) -> Any:
+        if self.formatting_func or self.args.dataset_text_field:
+            source = reusable(source)
+            rows = read_rows(source, split=split, **read_options(self.args))
+            first = next(rows, None)
+            has_layout = first is None or first.fields.keys() & {"prompt", "messages", "conversations", "input_ids"}
+            if first and "input_ids" not in first.fields and (self.formatting_func or not has_layout):
+                source = [{"text": self._text_of(row)} for row in chain([first], rows)]
+        return super().prepare_data(source, split)
+
+    def _text_of(self, row: Any) -> str:
+        name = self.args.dataset_text_field
+        text = self.formatting_func(dict(row.fields)) if self.formatting_func else row.fields.get(name)
+        if not isinstance(text, str):
+            what = "formatting_func must give" if self.formatting_func else f"dataset_text_field {name!r} must hold"
+            raise DataError(f"{row.origin}: {what} one text for the row, not {text!r:.60}.")
+        return text
+
     def default_objective(self) -> Objective:
-        return supervised_objective()
+        return supervised_objective(dynamic=self.args.loss_type == "dft")
 
     def make_batches(self) -> Batches:
         packs = packs_of(self.train_data, self.args) if self.args.packed_sequence_size else None

@@ -7,12 +7,22 @@ __all__ = []
 
 # %% ../../nbs/training/02_batches.ipynb #c02
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefnb.data.examples import Tokenized
 from prefnb.data.sampling import Sampler
+from prefnb.errors import ConfigError
 from prefnb.training.config import TrainingConfig
 
 # %% ../../nbs/training/02_batches.ipynb #c04
+@lru_cache(maxsize=2)
+def _order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.array(Sampler(size, global_batch_size=size, seed=seed).batch(epoch * size))
+
+
 class Batches:
     """The steps of a run over stored examples."""
 
@@ -20,20 +30,29 @@ class Batches:
         self, data: Sequence[Tokenized], args: TrainingConfig, packs: Sequence[Sequence[int]] | None = None
     ) -> None:
         self.data, self.args, self.packs = data, args, packs
+        self.seed = args.seed if args.data_seed is None else args.data_seed
+        self.available = len(data if packs is None else packs)
+        self.size = self.available - self.available % args.epoch_multiple_of  # the samples in an epoch
+        if self.available and not self.size:
+            raise ConfigError(f"The {self.available} rows do not fill one batch, and the last batch is to be dropped.")
         self.sampler = Sampler(
-            len(data if packs is None else packs),
-            global_batch_size=args.global_batch_size,
-            rampup_batch_size=args.rampup_batch_size,
-            shuffle=args.shuffle,
-            seed=args.seed,
+            self.size, global_batch_size=args.global_batch_size, rampup_batch_size=args.rampup_batch_size, shuffle=False
         )
+        self.steps_per_epoch = self.sampler.steps_in(1)
         self.max_steps = args.max_steps or self.sampler.steps_in(args.num_train_epochs)
 
     def after(self, consumed: int) -> tuple[list[Tokenized], int]:
         """The examples of the step that follows `consumed` samples, and how many samples they are."""
         samples = self.sampler.batch(consumed)
+        if self.args.shuffle:
+            samples = _order(self.available, self.seed, consumed // self.size)[samples].tolist()
         indices = samples if self.packs is None else [int(index) for pack in samples for index in self.packs[pack]]
         return self.draw(indices, consumed), len(samples)
+
+    def epochs(self, consumed: int) -> float:
+        """How many epochs `consumed` samples are. Part of an epoch is the share of its steps."""
+        whole, within = divmod(consumed, self.size)
+        return whole + (1 - self.sampler.steps_left(consumed) / self.sampler.steps_left(consumed - within))
 
     def draw(self, indices: Sequence[int], consumed: int) -> list[Tokenized]:
         """The examples with these indices, for the step that follows `consumed` samples."""

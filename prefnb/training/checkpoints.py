@@ -36,7 +36,8 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
     size = 0
     for name, tensor in tensors:
         if ranks.is_main():
-            shard[name], size = tensor.detach().cpu().contiguous(), size + tensor.nbytes
+            is_small = tensor.nbytes < 2**16  # 8-bit optimisers share such tensors, which safetensors refuses
+            shard[name], size = tensor.detach().to("cpu", copy=is_small).contiguous(), size + tensor.nbytes
         if size >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

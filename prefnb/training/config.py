@@ -7,26 +7,39 @@ __all__ = ['TrainingConfig']
 
 # %% ../../nbs/training/01_config.ipynb #c02
 import dataclasses
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
 
 from prefnb.data.config import DataConfig
+from prefnb.distributed import ranks
 from prefnb.distributed.devices import DeviceConfig
-from prefnb.errors import ConfigError, did_you_mean
+from prefnb.errors import ConfigError, did_you_mean, redact
 from prefnb.models.config import ModelConfig
 from prefnb.models.presets import PRESETS
 from prefnb.settings import changed_settings, setting, settings, settings_dict
 from prefnb.training.optimizers import OptimizerConfig
+from prefnb.training.trl_settings import REPLACEMENTS, translate, trl_fields
 
-Tracker = Literal["tensorboard", "wandb", "none"]
+Interval = int | float | Literal["epoch"]
 _LOWER_IS_BETTER = ("loss", "perplexity", "score_gt")
 
 
 def _trackers(given: object) -> object:
+    """`report_to` as a tuple of known names."""
     names = [given] if isinstance(given, str) else given or []
-    return tuple(name for name in names if name != "none") if isinstance(names, list | tuple) else given
+    if not isinstance(names, list | tuple):
+        return given
+    if any(name not in ("tensorboard", "wandb", "none") for name in names):
+        from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+        names = get_available_reporting_integrations() if "all" in names else names
+        for name in names:
+            if name not in (*INTEGRATION_TO_CALLBACK, "none"):
+                raise ConfigError(f"report_to cannot be {name!r}.{did_you_mean(str(name), INTEGRATION_TO_CALLBACK)}")
+    return tuple(name for name in names if name != "none")
 
 # %% ../../nbs/training/01_config.ipynb #c04
 @settings
@@ -34,16 +47,22 @@ class ReportConfig:
     """What a run shows and stores."""
 
     output_dir: str = setting("runs/train", "The folder for logs, checkpoints and the model.", changes_result=False)
-    logging_steps: int | float = setting(
-        10, "Steps between rows of the log; below 1, a share of the run.", at_least=0, changes_result=False
+    logging_steps: Interval = setting(
+        10, "Steps between rows of the log: a number, a share of the run, or `epoch`.", at_least=0, changes_result=False
     )
-    eval_steps: int | float | None = setting(
-        None, "The same for evaluations. The last step always has one.", at_least=0, changes_result=False
+    logging_first_step: bool = setting(False, "Log the first step too.", changes_result=False)
+    eval_steps: Interval | None = setting(
+        None, "Steps between evaluations, given in the same way.", at_least=0, changes_result=False
+    )
+    eval_on_start: bool = setting(False, "Evaluate before the first step.", changes_result=False)
+    eval_at_end: bool = setting(True, "Evaluate after the last step.", changes_result=False)
+    eval_delay: float = setting(
+        0.0, "Steps, or under `epoch` epochs, before `eval_steps` begins.", at_least=0, changes_result=False
     )
     max_eval_samples: int | None = setting(
         None, "Evaluate on the first so many rows only.", at_least=1, changes_result=False
     )
-    save_steps: int | float | None = setting(
+    save_steps: Interval | None = setting(
         500, "The same for checkpoints. None or 0: only when interrupted.", at_least=0, changes_result=False
     )
     save_total_limit: int | None = setting(
@@ -62,19 +81,32 @@ class ReportConfig:
     early_stopping_threshold: float = setting(
         0.0, "The least change that counts as a gain.", at_least=0, changes_result=False
     )
-    report_to: Tracker | Sequence[Tracker] | None = setting(
-        None, "Trackers: `tensorboard`, `wandb`, or both.", changes_result=False, convert=_trackers
+    report_to: str | Sequence[str] | None = setting(
+        None,
+        "Trackers: `tensorboard`, `wandb`, or others that transformers ships, such as `mlflow`.",
+        changes_result=False,
+        convert=_trackers,
     )
     run_name: str | None = setting(None, "The run's name in a tracker.", changes_result=False)
     sample_generations: int = setting(
         0, "Answer so many evaluation prompts at each evaluation.", at_least=0, changes_result=False
     )
     disable_tqdm: bool = setting(False, "Show no progress.", changes_result=False)
+    push_to_hub: bool = setting(False, "Upload the model when it is saved.", changes_result=False)
+    hub_model_id: str | None = setting(None, "Where to. None: the name of `output_dir`.", changes_result=False)
+    hub_private_repo: bool | None = setting(None, "Make a new repository private.", changes_result=False)
+    hub_revision: str | None = setting(None, "The branch to upload to.", changes_result=False)
+    hub_strategy: str = setting(
+        "every_save", "`every_save`: at each checkpoint too. `end`: at `save_model` only.", changes_result=False
+    )
 
     def __post_init__(self) -> None:
         for name in ("logging_steps", "eval_steps", "save_steps"):
-            if (steps := getattr(self, name) or 0) > 1 and steps % 1:
+            steps = getattr(self, name)
+            if isinstance(steps, float) and steps > 1 and steps % 1:
                 raise ConfigError(f"{name} is a whole number or a share below 1, not {steps}.")
+        if self.push_to_hub and self.hub_strategy not in ("end", "every_save"):
+            raise ConfigError("hub_strategy can be 'end' or 'every_save'. Checkpoints hold the log, and stay here.")
         if self.early_stopping_threshold and not self.early_stopping_patience:
             raise ConfigError("early_stopping_threshold has no effect without early_stopping_patience.")
         if self.early_stopping_patience and not self.eval_steps:
@@ -105,37 +137,44 @@ class ReferenceConfig:
                 raise ConfigError(f"{name} has no effect without sync_ref_model=True.")
 
 # %% ../../nbs/training/01_config.ipynb #c10
-_BATCH = "Set global_batch_size, the examples in one step; micro_batch_tokens bounds the memory."
-_FROM_TRL = {
-    **dict.fromkeys(["per_device_train_batch_size", "gradient_accumulation_steps", "batch_size"], _BATCH),
-    "per_device_eval_batch_size": "micro_batch_tokens bounds the memory of evaluation too.",
-    "warmup_ratio": "Give warmup_steps a value below 1.",
-    "eval_strategy": "Set eval_steps; the last step is always evaluated.",
-    "save_strategy": "Set save_steps, or save_steps=None for no checkpoints.",
-    "precompute_ref_log_probs": "The reference is always computed ahead.",
-    "padding_free": "Nothing is ever padded.",
-    "packing": "Set packed_sequence_size.",
-    **dict.fromkeys(["attn_implementation", "quantization_config", "device_map"], "Put it in model_init_kwargs."),
-    **dict.fromkeys(["bnb_4bit_quant_type", "use_bnb_nested_quant"], "Put a quantization_config in model_init_kwargs."),
-    **dict.fromkeys(
-        ["lora_modules_to_save", "lora_target_parameters", "use_dora", "use_rslora"], "Give the trainer a peft_config."
-    ),
-    "use_cpu": "Set the environment variable PREFNB_DEVICE=cpu.",
-}
+class _Translating(type):
+    def __call__(cls, *output_dir: object, **typed: object) -> Any:
+        if len(output_dir) > 1 or (output_dir and "output_dir" in typed):
+            raise ConfigError(f"{cls.__name__} takes only output_dir without a name, and only once.")
+        if output_dir:
+            typed["output_dir"] = output_dir[0]
+        ours, problems = translate(cls, getattr(cls, "_method", ""), typed)
+        try:
+            config = super().__call__(**ours)
+        except ConfigError as error:
+            problems.append(str(error))
+        if problems:
+            raise ConfigError("\n".join(problems))
+        vars(config)["_given"] = typed
+        return config
 
 # %% ../../nbs/training/01_config.ipynb #c11
 @settings
-class TrainingConfig(DeviceConfig, ModelConfig, ReferenceConfig, ReportConfig, OptimizerConfig, DataConfig):
+class TrainingConfig(
+    DeviceConfig, ModelConfig, ReferenceConfig, ReportConfig, OptimizerConfig, DataConfig, metaclass=_Translating
+):
     """The settings that every method has."""
 
-    _replacements: ClassVar[Mapping[str, str]] = _FROM_TRL
+    _replacements: ClassVar[Mapping[str, str]] = REPLACEMENTS
+    _method: ClassVar[str] = ""  # which of TRL's configs this one stands for
 
     num_train_epochs: float = setting(3.0, "Passes over the data, unless `max_steps` is set.", above=0)
     max_steps: int | None = setting(None, "Steps to train, over as many epochs as that takes.")
     disable_dropout: bool = setting(
         True, "Turn the model's dropout off; in DPO, KTO and under a reference, an adapter's too."
     )
-    router_aux_loss_coef: float = setting(0.0, "Weight of the experts' load-balancing loss.", at_least=0)
+    router_aux_loss_coef: float | None = setting(
+        0.0, "Weight of the experts' load-balancing loss. None: as the model's config has it.", at_least=0
+    )
+    data_seed: int | None = setting(None, "Seeds the order of the data, in place of `seed`.", at_least=0, below=2**32)
+    epoch_multiple_of: int = setting(1, "Each epoch leaves out the rows beyond a multiple of this.", at_least=1)
+    eos_token: str | None = setting(None, "The token that ends an answer, in place of the tokenizer's.")
+    full_determinism: bool = setting(False, "Make torch use deterministic kernels only.", changes_result=False)
     adapter: str | None = setting(None, "Train a preset adapter, such as `lora` or `ia3`, and freeze the rest.")
     adapter_file: str | None = setting(None, "Start from these saved adapter weights.")
     train_regex: str | None = setting(None, "Train only the parameters whose whole name matches.")
@@ -158,11 +197,66 @@ class TrainingConfig(DeviceConfig, ModelConfig, ReferenceConfig, ReportConfig, O
             return torch.bfloat16
         return super()._precision(device)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_given" not in vars(self) or name.startswith("_"):
+            return object.__setattr__(self, name, value)
+        if vars(self).get("_in_use"):
+            raise ConfigError(f"{name} cannot change once training has begun. Make another trainer, and resume.")
+        vars(self).update(vars(type(self)(**{**self._given, name: value})))
+
+    def __getattr__(self, name: str) -> Any:
+        """TRL's other fields, as typed or else as they follow from prefnb's, and what it derives from the ranks."""
+        if "_given" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        if name in self._given:
+            return self._given[name]
+        if name in _DERIVED:
+            return _DERIVED[name](self)
+        if name in trl_fields(self._method):
+            return trl_fields(self._method)[name].default
+        raise AttributeError(f"{type(self).__name__} has no setting {name!r}.")
+
     def to_dict(self) -> dict[str, Any]:
-        """Every setting by name, as values that JSON can hold."""
-        return settings_dict(self)
+        """Every setting by name, as values that JSON can hold, and without secrets."""
+        return redact(settings_dict(self))
+
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        """`to_dict` with text in the place of anything but a number, as some trackers need it."""
+        return {name: value if isinstance(value, int | float) else str(value) for name, value in self.to_dict().items()}
+
+    def to_json_string(self) -> str:
+        """`to_dict` as JSON."""
+        return json.dumps(self.to_dict(), indent=2, default=str)
 
     def _deciding(self) -> dict[str, Any]:
         """The settings that change the result."""
         values = self.to_dict()
         return {f.name: values[f.name] for f in dataclasses.fields(self) if f.metadata.get("changes_result", True)}
+
+# %% ../../nbs/training/01_config.ipynb #c12
+def _strategy(interval: Interval | None) -> str:
+    return "epoch" if interval == "epoch" else "steps" if interval else "no"
+
+
+_DERIVED: dict[str, Callable[[TrainingConfig], object]] = {
+    "eval_strategy": lambda args: _strategy(args.eval_steps),
+    "save_strategy": lambda args: _strategy(args.save_steps),
+    "logging_strategy": lambda args: _strategy(args.logging_steps),
+    "per_device_train_batch_size": lambda args: max(
+        1, args.global_batch_size // (ranks.world_size() * args.gradient_accumulation_steps)
+    ),
+    "train_batch_size": lambda args: args.per_device_train_batch_size,
+    "world_size": lambda args: ranks.world_size(),
+    "process_index": lambda args: ranks.rank(),
+    "device": lambda args: args._device(),
+    "n_gpu": lambda args: int(args._device().type != "cpu"),
+    "should_save": lambda args: ranks.is_main(),
+}
+
+# %% ../../nbs/training/01_config.ipynb #c14
+def settings_read_early(args: TrainingConfig) -> set[str]:
+    """The settings by which a trainer loads its model and prepares its data."""
+    later = [field.name for part in (ReportConfig, OptimizerConfig) for field in dataclasses.fields(part)]
+    later += ["num_train_epochs", "max_steps", "global_batch_size", "rampup_batch_size", "epoch_multiple_of"]
+    later += ["shuffle", "data_seed", "max_grad_norm", "micro_batch_tokens", "gradient_checkpointing", "beta"]
+    return {field.name for field in dataclasses.fields(args)} - set(later)

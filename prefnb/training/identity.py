@@ -101,7 +101,7 @@ def model_facts(policy: Loaded, vocabulary: int | None = None) -> Facts:
 
 # %% ../../nbs/training/11_identity.ipynb #c08
 LENGTH = ("max_steps", "num_train_epochs")
-_CHOOSING = ("metric_for_best_model", "greater_is_better", "eval_steps", "early_stopping_threshold")
+_CHOOSING = ("metric_for_best_model", "greater_is_better", "eval_steps", "early_stopping_threshold", "eval_delay")
 
 
 @dataclass

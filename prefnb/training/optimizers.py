@@ -6,10 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/training/03_optimizers.ipynb #c02
+import functools
+import json
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, Literal
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -18,7 +21,13 @@ from prefnb.errors import ConfigError, did_you_mean
 from prefnb.settings import changed_settings, setting, settings
 
 # %% ../../nbs/training/03_optimizers.ipynb #c05
-_ADAMS = ("adamw", "adamw_torch", "adamw_torch_fused", "adam")
+TorchAdam = Literal["adamw", "adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused", "paged_adamw_32bit", "adam"]
+FromBitsAndBytes = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "lion_8bit", "lion_32bit"]
+Formula = Literal["linear", "cosine", "polynomial", "constant", "constant_with_warmup"]
+FromTransformers = Literal[
+    "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "inverse_sqrt", "warmup_stable_decay"
+]
+_ADAMS = (*get_args(TorchAdam), *get_args(FromBitsAndBytes))
 _OWNERS = {
     **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], _ADAMS),
     "sgd_momentum": ("sgd",),
@@ -33,19 +42,17 @@ class OptimizerConfig:
 
     learning_rate: float = setting(5e-5, "The peak learning rate.", at_least=0)
     weight_decay: float = setting(0.0, "Weight decay, on everything but biases and norms.", at_least=0)
-    optim: Literal["adamw", "adamw_torch", "adamw_torch_fused", "adam", "adafactor", "sgd"] = setting(
-        "adamw", "The optimiser. The three `adamw` names mean the same."
+    optim: TorchAdam | FromBitsAndBytes | Literal["adafactor", "sgd", "adagrad", "rmsprop"] = setting(
+        "adamw", "The optimiser. The 8-bit ones and Lion need bitsandbytes; the other `adamw` names mean the same."
     )
     adam_beta1: float = setting(0.9, "Adam's decay of the mean gradient.", at_least=0, below=1)
     adam_beta2: float = setting(0.999, "Adam's decay of the mean squared gradient.", at_least=0, below=1)
     adam_epsilon: float = setting(1e-8, "What Adam adds to its denominator.", above=0)
     sgd_momentum: float = setting(0.0, "SGD's momentum.", at_least=0, below=1)
     adafactor_scale_parameter: bool = setting(True, "Whether Adafactor's rate is relative to each tensor's RMS.")
-    lr_scheduler_type: Literal["linear", "cosine", "polynomial", "constant", "constant_with_warmup"] = setting(
-        "linear", "How the rate falls after the warm-up."
-    )
-    lr_scheduler_kwargs: Mapping[str, float] | None = setting(
-        None, "`power` and `lr_end` of the polynomial schedule, or `num_cycles` of the cosine."
+    lr_scheduler_type: Formula | FromTransformers = setting("linear", "How the rate falls after the warm-up.")
+    lr_scheduler_kwargs: Mapping[str, int | float | str] | None = setting(
+        None, "The schedule's own arguments, as in transformers: `num_cycles`, `power`, `lr_end`, `min_lr`, ..."
     )
     warmup_steps: float = setting(0.0, "Steps over which the rate rises from 0; below 1, a share of all.", at_least=0)
 
@@ -55,24 +62,44 @@ class OptimizerConfig:
                 raise ConfigError(f"{name} does nothing with optim={self.optim!r}. It is for {_OWNERS[name][0]!r}.")
         if self.warmup_steps > 1 and not self.warmup_steps.is_integer():
             raise ConfigError(f"warmup_steps is a whole number or a share below 1, not {self.warmup_steps}.")
+        if self.lr_scheduler_type in get_args(FromTransformers):
+            learning_rate_at(self, 0, 2**30)  # which refuses wrong arguments
+            return
         known = _SHAPES.get(self.lr_scheduler_type, {})
         for name, value in (self.lr_scheduler_kwargs or {}).items():
             if name not in known:
                 schedule = f"The {self.lr_scheduler_type} schedule"
                 raise ConfigError(f"{schedule} takes no {name!r} in lr_scheduler_kwargs.{did_you_mean(name, known)}")
-            if value < 0:
+            if isinstance(value, str) or value < 0:
                 raise ConfigError(f"{name} in lr_scheduler_kwargs must be at least 0, not {value}.")
         if self._shape().get("lr_end", 0) > self.learning_rate:
             raise ConfigError("learning_rate is below the lr_end it should fall to. Set that in lr_scheduler_kwargs.")
 
-    def _shape(self) -> dict[str, float]:
+    def _shape(self) -> dict[str, Any]:
         return {**_SHAPES.get(self.lr_scheduler_type, {}), **(self.lr_scheduler_kwargs or {})}
 
 # %% ../../nbs/training/03_optimizers.ipynb #c08
+@functools.lru_cache(maxsize=8)
+def _transformers_schedule(name: str, peak: float, warmup: int, steps: int, options: str) -> Callable[[int], float]:
+    from transformers import get_scheduler
+
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=peak)
+    try:
+        factor: Callable[[int], float] = get_scheduler(name, optimizer, warmup, steps, json.loads(options)).lr_lambdas[
+            0
+        ]
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ConfigError(f"The {name} schedule cannot take lr_scheduler_kwargs={options}: {error}") from None
+    return factor
+
+
 def learning_rate_at(config: OptimizerConfig, step: int, max_steps: int) -> float:
     """The rate of the update that follows `step` finished ones."""
-    peak, shape = config.learning_rate, config._shape()
+    peak = config.learning_rate
+    shape: dict[str, float] = config._shape()
     warmup = int(config.warmup_steps) if config.warmup_steps >= 1 else math.ceil(max_steps * config.warmup_steps)
+    if config.lr_scheduler_type in get_args(FromTransformers):
+        return peak * _transformers_schedule(config.lr_scheduler_type, peak, warmup, max_steps, json.dumps(shape))(step)
     if step < warmup:
         return peak * (step / warmup)
     left = max(0.0, (max_steps - step) / max(1, max_steps - warmup))  # falls from 1 to 0
@@ -111,6 +138,27 @@ def _can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+def _from_bitsandbytes(
+    model: nn.Module, groups: list[dict[str, Any]], config: OptimizerConfig
+) -> torch.optim.Optimizer:
+    try:
+        from bitsandbytes import optim
+    except ImportError:
+        raise ConfigError(f"optim={config.optim!r} needs bitsandbytes. Install it, or use optim='adamw'.") from None
+    options: dict[str, Any] = {"lr": config.learning_rate, "betas": (config.adam_beta1, config.adam_beta2)}
+    options["optim_bits"] = 8 if "8bit" in config.optim else 32
+    options["is_paged"] = config.optim.startswith("paged") and not groups[0]["params"][0].is_cpu
+    optimizer: torch.optim.Optimizer
+    if "lion" in config.optim:
+        optimizer = optim.Lion(groups, **options)
+    else:
+        optimizer = optim.AdamW(groups, eps=config.adam_epsilon, **options)
+    for module in model.modules():  # as in transformers: 8 bits are too coarse for the state of rare tokens
+        if isinstance(module, nn.Embedding):
+            optim.GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
+    return optimizer
+
+
 def make_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """An optimiser over the parameters of `model` that require a gradient. The loop sets its rate at each step."""
     groups, rate = _groups(model, config.weight_decay), config.learning_rate
@@ -118,6 +166,10 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Opt
         raise ConfigError("Every parameter of the model is frozen, so there is nothing to train.")
     if config.optim == "sgd":
         return torch.optim.SGD(groups, lr=rate, momentum=config.sgd_momentum)
+    if config.optim in ("adagrad", "rmsprop"):
+        return (torch.optim.Adagrad if config.optim == "adagrad" else torch.optim.RMSprop)(groups, lr=rate)
+    if config.optim in get_args(FromBitsAndBytes):
+        return _from_bitsandbytes(model, groups, config)
     if config.optim == "adafactor":
         from transformers.optimization import Adafactor
 
@@ -129,3 +181,46 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Opt
     fused = all(_can_fuse(*kind) for kind in kinds) or None
     adam = torch.optim.Adam if config.optim == "adam" else torch.optim.AdamW
     return adam(groups, lr=rate, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_epsilon, fused=fused)
+
+# %% ../../nbs/training/03_optimizers.ipynb #c19
+class OwnOptimizer:
+    """The user's optimiser, or its class and arguments, and perhaps a scheduler."""
+
+    def __init__(self, optimizers: tuple[Any, Any], class_and_options: tuple[type, Mapping[str, Any]] | None) -> None:
+        (self.optimizer, self.scheduler), self.class_and_options = optimizers, class_and_options
+        if (self.optimizer is None) == (class_and_options is None):
+            raise ConfigError("Give either optimizers=(optimizer, scheduler or None), or optimizer_cls_and_kwargs.")
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise ConfigError("ReduceLROnPlateau is not supported: the rate must be a function of the step.")
+        groups = self.optimizer.param_groups if self.optimizer else []
+        options = [{key: value for key, value in group.items() if key not in ("params", "lr")} for group in groups]
+        self.peaks = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        schedule = {key: value for key, value in getattr(self.scheduler, "__dict__", {}).items() if key[0] != "_"}
+        schedule = {key: value for key, value in schedule.items() if key not in ("optimizer", "last_epoch")}
+        kinds = [type(self.optimizer).__name__, type(self.scheduler).__name__]
+        self.description = [kinds, class_and_options, options, self.peaks, schedule]  # for the run's identity
+
+    def make(self, model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+        """The optimiser for `model`."""
+        if self.class_and_options:
+            optimizer_class, options = self.class_and_options
+            self.optimizer = optimizer_class(_groups(model, config.weight_decay), **options)
+            self.peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
+        optimizer: torch.optim.Optimizer = self.optimizer
+        held = {weight for group in optimizer.param_groups for weight in group["params"]}
+        if not any(weight in held for weight in model.parameters() if weight.requires_grad):
+            raise ConfigError(
+                "The optimiser has none of the parameters that train. Make it from the very model that you pass, "
+                "after get_peft_model if there is an adapter."
+            )
+        return optimizer
+
+    def rates_at(self, config: OptimizerConfig, step: int, max_steps: int) -> list[float]:
+        """The rate of each group, for the update that follows `step` finished ones."""
+        if self.scheduler is None:
+            factor = learning_rate_at(config, step, max_steps) / (config.learning_rate or 1)
+            return [peak * factor for peak in self.peaks]
+        with warnings.catch_warnings(action="ignore"):  # that it is stepped before the optimiser, after a resume
+            for _ in range(self.scheduler.last_epoch, step):
+                self.scheduler.step()
+        return [float(rate) for rate in self.scheduler.get_last_lr()]

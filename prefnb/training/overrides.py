@@ -18,13 +18,13 @@ _INSTEAD = {
     _LOSS: "compute_loss _compute_loss training_step dpo_loss kto_loss odds_ratio_loss cpo_loss get_batch_loss_metrics "
     "concatenated_forward concatenated_inputs get_batch_logps forward compute_ref_log_probs "
     "compute_reference_log_probs _get_per_token_logps _get_per_token_logps_and_entropies",
-    "Set optim, learning_rate and lr_scheduler_type in the config.": "create_optimizer create_scheduler "
+    "Set optim and lr_scheduler_type, or pass optimizers=(optimizer, scheduler).": "create_optimizer create_scheduler "
     "create_optimizer_and_scheduler get_decay_parameter_names",
     "Change the rows before you pass them, or override prepare_data or make_batches.": "get_train_dataloader "
     "get_eval_dataloader get_test_dataloader _get_train_sampler _get_eval_sampler _prepare_dataset _prepare_inputs "
     "tokenize_row process_row",
     "Pass compute_metrics, or override evaluate.": "prediction_step evaluation_loop",
-    "Pass a prefnb.Callback with on_log or on_save.": "log _save _maybe_log_save_evaluate",
+    "Pass a prefnb.Callback with on_log or on_save.": "_save _maybe_log_save_evaluate",
 }
 _ADVICE = {name: advice for advice, names in _INSTEAD.items() for name in names.split()}
 

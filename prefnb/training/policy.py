@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from prefnb.data.examples import Tokenized
-from prefnb.distributed import devices, ranks
+from prefnb.distributed import ranks
 from prefnb.distributed.engine import Engine, MakeOptimizer
 from prefnb.distributed.select import loading, shards_weights, start_engine
 from prefnb.distributed.zero import whole_parameters
@@ -69,6 +69,13 @@ def _check_placement(model: Any, args: TrainingConfig) -> None:
         _check_quantizable(args)
 
 
+def check_optimizer(args: TrainingConfig, is_own: bool) -> None:
+    """Refuse an optimiser whose state the engine would have to cut up, unless it is known to allow that."""
+    if (is_own or "8bit" in args.optim or "lion" in args.optim) and (zero_stage(args) or shards_weights(args)):
+        what = "An optimiser of your own" if is_own else f"optim={args.optim!r}"
+        raise ConfigError(f"{what} needs whole weights and a whole state. Use strategy='ddp', or optim='adamw'.")
+
+
 def _check_quantizable(args: TrainingConfig) -> None:
     if shards_weights(args):
         raise ConfigError(
@@ -108,7 +115,7 @@ class Loaded:
         whole = self.needs_weights or is_saved_adapter(name, self.settings.model_revision)
         whole = whole or is_checkpoint(Path(located(name)))
         with nullcontext() if whole else loading(self.args):
-            return load_named(name, self.settings, dtype, devices.pick_device(), text_only=text_only)
+            return load_named(name, self.settings, dtype, self.args._device(), text_only=text_only)
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -120,7 +127,7 @@ class Loaded:
 
     @cached_property
     def fingerprint(self) -> str:
-        device = devices.pick_device()
+        device = self.args._device()
         facts = [self.digests, structure_digest(self.model), self.args._precision(device), device.type]
         return ranks.from_main(lambda: digest(facts))
 
@@ -151,7 +158,7 @@ class Policy(Loaded):
             and args.model_revision not in (None, "main")
         ):
             raise ConfigError(f"model_revision chooses among versions on the Hub, but {source} is a folder.")
-        precision = args._precision(devices.pick_device())
+        precision = args._precision(args._device())
         freezes = any((args.adapter, peft_config is not None, args.adapter_file, args.train_regex))
         narrow = _quantizes(args) or (
             precision == torch.bfloat16 and (freezes or is_saved_adapter(source, args.model_revision))
@@ -165,7 +172,19 @@ class Policy(Loaded):
         source = {name: getattr(self.args, name) for name in ("trust_remote_code", "model_revision")}
         tokenizer = load_tokenizer(self.model, given, **source)
         self._given_tokenizer = None if given is None else tokenizer
+        end = self.args.eos_token
+        if end is not None and end != tokenizer.eos_token:
+            if end not in tokenizer.get_vocab():
+                raise ConfigError(f"eos_token is {end!r}, which the tokenizer does not have as one token.")
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.eos_token = end
         return tokenizer
+
+    @property
+    def router_weight(self) -> float:
+        """The weight of the experts' load-balancing loss."""
+        in_config: float = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        return in_config if self.args.router_aux_loss_coef is None else self.args.router_aux_loss_coef
 
     def _new_tokens(self) -> list[int]:
         """The tokens that the user has added, if a new adapter is about to freeze them."""
@@ -194,7 +213,7 @@ class Policy(Loaded):
             freezes = args.adapter or self.peft_config is not None or args.adapter_file or args.train_regex
             check_followed(plain, self.settings, freezes=bool(freezes))
         if args.adapter == "fish":
-            plain.to(devices.pick_device())  # it sums gradients beside the weights
+            plain.to(self.args._device())  # it sums gradients beside the weights
         stem = Path(args.output_dir).expanduser() / f"fish-mask-{digest([self.name, *data, args.seed])[:16]}"
         options = {name: getattr(args, name) for name in ("adapter", "train_regex", "adapter_file", "seed")}
         new_tokens = self._new_tokens()
@@ -215,12 +234,12 @@ class Policy(Loaded):
 
     def _check_attention(self) -> None:
         kind = str(self.model.config._attn_implementation)
-        if "flash" in kind and torch.float32 == frozen_dtype(self.model) == self.args._precision(devices.pick_device()):
+        if "flash" in kind and torch.float32 == frozen_dtype(self.model) == self.args._precision(self.args._device()):
             raise ConfigError(f"{kind} runs only in half precision. Set bf16=True, or load the model without it.")
 
     def _notice_wide_weights(self) -> None:
         wide = sum(w.nbytes for w in self.model.parameters() if w.dtype == torch.float32 and not w.requires_grad)
-        if wide > 2**28 and self.name is None and self.args._precision(devices.pick_device()) == torch.bfloat16:
+        if wide > 2**28 and self.name is None and self.args._precision(self.args._device()) == torch.bfloat16:
             notify(f"the frozen weights came in fp32 and stay so; loaded in bf16 they take {wide / 2**31:.1f} GiB less")
 
     def reference(self, source: Any) -> Loaded:

@@ -145,7 +145,9 @@ class Checkpointer:
         state = {
             "run": identity.run,
             **{name: getattr(run, name) for name in ("step", "max_steps", "consumed_samples", "should_evaluate")},
-            **{name: getattr(loop, name) for name in ("evaluated", "best_step", "best_value")},
+            **{
+                name: getattr(loop, name) for name in ("evaluated", "best_step", "best_value", "loss_sum", "num_tokens")
+            },
             "identity": identity.facts,
             "evaluation": identity.evaluation,
             "early_stopping_patience": run.args.early_stopping_patience,
@@ -222,6 +224,7 @@ class Checkpointer:
             setattr(run, name, state[name])
         for name in ("evaluated", "best_step", "best_value"):
             setattr(loop, name, state[name])
+        loop.loss_sum, loop.num_tokens = state.get("loss_sum", (0.0, 0)), state.get("num_tokens")
         loop.saved = run.step if folder.parent.resolve() == run.output_dir.resolve() else 0
         loop.meter.totals = {name: [float(total), count] for name, (total, count) in state["totals"].items()}
         loop.meter.latest = state["latest"]

@@ -8,7 +8,8 @@ __all__ = []
 # %% ../../nbs/training/09_state.ipynb #c02
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from prefnb.callbacks.events import Row, Run
+from prefnb.data.examples import Tokenized
 from prefnb.distributed import devices, ranks
 from prefnb.distributed.accumulation import Batch
 from prefnb.errors import ConfigError, did_you_mean
@@ -37,7 +39,12 @@ class LoopState:
     best_value: float | None = None
     holds_best: bool = False  # the model has been given the best checkpoint's weights, in place of the last
     under_way: bool = False
-    finished: bool = False
+    ended: bool = False  # `train` came to its end, at the last step or because a callback asked
+    finished: bool = False  # and that was the last step
+    loss_sum: tuple[float, int] = (0.0, 0)  # over all steps, and how many
+    num_tokens: int | None = 0  # in each prompt with each answer so far. None: the checkpoint did not say
+    began: tuple[float, int, int] = (0.0, 0, 0)  # the time, the step and the samples at which `train` was called
+    runtime: float = 0.0
     ahead: tuple[int, Batch, int] | None = None  # a planned step: the samples before it, its batch, and its own
 
     @classmethod
@@ -58,6 +65,12 @@ class LoopState:
             self.random = devices.random_state(device)
         finally:
             devices.set_random_state(device, theirs)
+
+    def count(self, examples: Sequence[Tokenized], loss: float) -> None:
+        """Add a step to the run's totals."""
+        self.loss_sum, self.runtime = (self.loss_sum[0] + loss, self.loss_sum[1] + 1), time.monotonic() - self.began[0]
+        if self.num_tokens is not None:
+            self.num_tokens += sum(len(each.prompt) + len(answer) for each in examples for answer in each.answers)
 
     def is_new_best(self, run: Run, metrics: Row) -> bool:
         """Note an evaluation. Returns whether its `metric_for_best_model` is the best so far."""

@@ -39,6 +39,7 @@ pytest: .venv/installed-dev
 export: .venv/installed-dev  ## Write prefnb/ from nbs/, and the table of settings from prefnb/
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/write_settings.py
+	$(BIN)/python docs/write_from_trl.py
 
 docs: .venv/installed-dev  ## Build the site in _docs/, from the notebooks and the manual
 	$(BIN)/python docs/build_site.py

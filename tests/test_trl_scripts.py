@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import pickle
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,11 @@ def test_every_field_of_trls_acts_is_accepted_or_is_refused(method):
         if field.kind == "refused":
             with pytest.raises(ConfigError, match=name):
                 ours(**{name: False if field.default is True else "on"})
+
+
+def test_the_manuals_table_is_current():
+    writer = runpy.run_path(str(Path(__file__).parent.parent / "docs" / "write_from_trl.py"))
+    assert writer["PAGE"].read_text("utf-8") == writer["page"](), "make export"
 
 
 def test_all_refusals_come_in_one_error():

@@ -6,6 +6,8 @@
 __all__ = ['Trainer']
 
 # %% ../../nbs/training/00_trainer.ipynb #c02
+import copy
+import dataclasses
 import itertools
 import math
 import os
@@ -14,7 +16,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from types import SimpleNamespace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import pandas as pd
 import torch
@@ -45,8 +48,8 @@ from prefnb.scoring.rewards import make_scorer
 from prefnb.scoring.scorer import evaluating
 from prefnb.training import checkpoints, output
 from prefnb.training.batches import Batches
-from prefnb.training.code_digests import users_code
-from prefnb.training.config import TrainingConfig
+from prefnb.training.code_digests import code_digest, users_code
+from prefnb.training.config import TrainingConfig, settings_read_early
 from prefnb.training.evaluation import (
     Evaluation,
     by_prefix,
@@ -57,26 +60,39 @@ from prefnb.training.evaluation import (
     likelihood_table,
 )
 from prefnb.training.failures import Attempts, score_all
+from prefnb.training.hub import Uploads, upload
 from prefnb.training.identity import Lineage, Tuning, identify
 from prefnb.training.metrics import mean_metrics, position
-from prefnb.training.optimizers import learning_rate_at, make_optimizer
+from prefnb.training.optimizers import OwnOptimizer, learning_rate_at, make_optimizer
 from prefnb.training.overrides import check_overrides
-from prefnb.training.policy import Policy, training_mode
+from prefnb.training.policy import Policy, check_optimizer, training_mode
 from prefnb.training.reference import FixedReference, LiveReference, ReferenceModels, make_reference
 from prefnb.training.resuming import Checkpointer, known_to_format_1
 from prefnb.training.state import LoopState, Signals, agree
+from prefnb.training.trl_callbacks import adapted, trackers_of_transformers
+from prefnb.training.trl_trainer import TRLInterface, differences_from_trl, takes_trl_arguments
 
+Folder = str | os.PathLike[str]
 Config = TypeVar("Config", bound=TrainingConfig)
 _SETTLED = ("args", "train_dataset", "eval_dataset", "compute_metrics")
 
+
+class TrainOutput(NamedTuple):
+    """What `train` returns."""
+
+    global_step: int
+    training_loss: float  # the mean over all steps
+    metrics: dict[str, float]
+
 # %% ../../nbs/training/00_trainer.ipynb #c04
-class Trainer(Generic[Config]):
+class Trainer(TRLInterface, Generic[Config]):
     """Trains `model` on an `objective`. It is a Hub name, a folder, or a loaded model to train in place."""
 
     config_class: ClassVar[type[TrainingConfig]] = TrainingConfig
     job: ClassVar[Job] = "score"  # the kind of rows that the method takes: here, any with an answer
     adapter_dropout: ClassVar[bool] = True  # whether it acts under `disable_dropout`, if there is no reference
 
+    @takes_trl_arguments
     def __init__(
         self,
         model: Any,
@@ -90,11 +106,22 @@ class Trainer(Generic[Config]):
         *,
         objective: Objective | None = None,
         compute_metrics: Callable[[pd.DataFrame], Mapping[str, float]] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type, Mapping[str, Any]] | None = None,
+        quantization_config: Any = None,
     ) -> None:
         check_overrides(type(self), Trainer)
-        self.args = cast(Config, self.config_class() if args is None else args)
-        if not isinstance(self.args, self.config_class):
+        self._users_args = self.config_class() if args is None else args
+        if not isinstance(self._users_args, self.config_class):
             raise ConfigError(f"args must be prefnb's {self.config_class.__name__}, not {type(args)}.")
+        self._typed = self._users_args._given
+        self.args = cast(Config, type(self._users_args)(**self._typed))  # the trainer's own, made for these ranks
+        if quantization_config is not None:
+            self.args.model_init_kwargs = {
+                **(self.args.model_init_kwargs or {}),
+                "quantization_config": quantization_config,
+            }
+        self._own_objective = objective
         self.objective = self.default_objective() if objective is None else objective
         if not isinstance(self.objective, Objective):
             raise ConfigError(f"objective must be a prefnb.Objective(function), not {self.objective!r}.")
@@ -103,13 +130,16 @@ class Trainer(Generic[Config]):
         if compute_metrics is not None and not callable(compute_metrics):
             raise ConfigError(f"compute_metrics must be a function of a table of predictions, not {compute_metrics!r}.")
         self.compute_metrics = compute_metrics
-        self.reads_columns = bool(users_code({"objective": self.objective, **vars(self.args)}))
-        self.callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or [])
-        self.events = Events([*self.default_callbacks(), *self.callbacks])
+        self.reads_columns = bool(users_code({"objective": self.objective, **self.args._given}))
+        several = isinstance(callbacks, Iterable) or callbacks is None
+        self.callbacks = Events(map(adapted, cast(Any, callbacks or []) if several else [callbacks])).callbacks
+        has_own = any(each is not None for each in (*optimizers, optimizer_cls_and_kwargs))
+        self.own_optimizer = OwnOptimizer(optimizers, optimizer_cls_and_kwargs) if has_own else None
 
         self.ref_model = None if ref_model is model and not isinstance(model, str | Path) else ref_model
         peft_config = self.args._peft_config(peft_config)
         check_devices(self.args, model, peft_config, self.ref_model)
+        check_optimizer(self.args, has_own)
         self.policy = Policy(model, self.args, peft_config)
         self.processing_class = with_chat_template(self.policy.tokenizer(processing_class), self.args.chat_template)
 
@@ -120,15 +150,39 @@ class Trainer(Generic[Config]):
         self.eval_data: Any = None if evaluation is None else self._prepare_sets(evaluation, "validation")
         for data in by_prefix(self.eval_data).values() if ranks.is_main() else ():
             report_overlap(self.train_data, data)
+        self._plan_run()
+
+        self.policy.adapt(self._single_losses, [_fingerprint(self.train_data), self.job])
+        self.signals = Signals()
+        self.started = False
+        for adapter in self._adapters():
+            adapter.call("on_init_end", self.run)
+
+    def _plan_run(self) -> None:
+        self._planned_for = copy.copy(self.args)
+        self.events = Events([*self.default_callbacks(), *self.callbacks])
         self.run = Run(args=self.args, trainer=self, output_dir=Path(self.args.output_dir).expanduser())
         self.run.is_main, self.run.folder_is_ours = ranks.is_main(), False
         if self.train_data is not None:
             self.batches = self.make_batches()
             self.run.max_steps = self.batches.max_steps
 
-        self.policy.adapt(self._single_losses, [_fingerprint(self.train_data), self.job])
-        self.signals = Signals()
-        self.started = False
+    def _follow_settings(self) -> None:
+        """Take over the settings that were assigned since the trainer was made, if they can still act."""
+        typed = self._users_args._given
+        if typed is not self._typed:
+            assigned = {name: value for name, value in typed.items() if self._typed.get(name, ...) is not value}
+            vars(self.args).update(vars(type(self.args)(**self.args._given | assigned)))
+            self._typed = typed
+        names = [field.name for field in dataclasses.fields(self.args)]
+        changed = {name for name in names if getattr(self.args, name) != getattr(self._planned_for, name)}
+        too_late = changed & settings_read_early(self.args)
+        if too_late:
+            raise ConfigError(f"{', '.join(sorted(too_late))} changed after the trainer was made. Make it again.")
+        if changed:
+            self.objective = self._own_objective or self.default_objective()
+            self._plan_run()
+            self.started = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTLED and "started" in vars(self):  # a new value would be followed in part, or not at all
@@ -137,17 +191,23 @@ class Trainer(Generic[Config]):
 
     def start(self) -> None:
         """Put the model on its device, and take it as it is now for the start and the reference. Runs once."""
+        if self.run.step == 0 and not (self.started and self.loop.under_way):
+            self._follow_settings()
         if self.started:
             return
-        args, policy, objective = self.args, self.policy, self.objective
+        if self.args.full_determinism:
+            from transformers import enable_full_determinism
+
+            enable_full_determinism(self.args.seed)
+        args, policy, objective, own = self.args, self.policy, self.objective, self.own_optimizer
         self.identity = identify(policy, *self._facts(), self.processing_class.vocab_size)
         self.lineage = Lineage(self.model, self.identity, policy.folders(self.ref_model))
         if objective.uses_reference:
             _ = policy.fingerprint  # taken before an engine changes anything
         first = [] if self.train_data is None else self.batches.after(0)[0]
-        self.engine = policy.start(first[:8], lambda model: make_optimizer(model, args))
+        self.engine = policy.start(first[:8], partial(own.make if own else make_optimizer, config=args))
         self.engine.scorer.needs = objective.needs
-        self.engine.scorer.router_loss = bool(args.router_aux_loss_coef)
+        self.engine.scorer.router_loss = bool(policy.router_weight)
         self.reference: FixedReference | LiveReference | None = None
         if objective.uses_reference:
             models = ReferenceModels(policy, self.engine, lambda: self.ref_model, self.processing_class)
@@ -168,7 +228,8 @@ class Trainer(Generic[Config]):
 
     def default_callbacks(self) -> list[Callback]:
         """The callbacks that come before the user's: the log, progress, and what the settings ask for."""
-        return default_callbacks(self.args)
+        uploads = [Uploads()] if self.args.push_to_hub else []
+        return [*default_callbacks(self.args), *trackers_of_transformers(self.args.report_to), *uploads]
 
     def prepare_data(self, source: Any, split: str | None) -> Any:
         """Read and tokenise `source`, into a sequence of examples with a `fingerprint`."""
@@ -203,21 +264,24 @@ class Trainer(Generic[Config]):
 
     # ---- Training ----
 
-    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> None:
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Train to the end, or go on after an interrupt. True resumes from `output_dir` if it has a checkpoint."""
         wanted = resume_from_checkpoint
         resume = Path(wanted).expanduser() if wanted and not isinstance(wanted, bool) else wanted and True
         self._get_ready(resume)
         if self.loop.finished and not isinstance(resume, Path):
             notify(f"step {self.run.step} was the last. To train further, give trainer.model to a new trainer")
-            return
+            return self.result()
         with self._training(resume):
             self.events.on_train_begin(self.run)
+            if self.args.eval_on_start and self.run.step == 0:
+                self.evaluate()
             while self.settle():
                 self.step()
             if self.args.load_best_model_at_end:
                 self._load_best()
             self.events.on_train_end(self.run)
+        return self.result()
 
     def step(self) -> None:
         """Take one step: a batch, the reference's scores, and an update."""
@@ -225,7 +289,7 @@ class Trainer(Generic[Config]):
         self.events.on_step_begin(run)
         batch, samples = self._batch_after(run.consumed_samples)
         reference = self.reference.scores(batch.examples, dropout=not args.disable_dropout) if self.reference else None
-        rate = learning_rate_at(args, run.step, run.max_steps)
+        rates = self.learning_rates()
 
         attempts = Attempts(self.engine, self.objective, batch, run.step + 1)  # memory can run out, fp16 overflow
         with self.loop.own_random_state(self.engine.device):
@@ -236,8 +300,8 @@ class Trainer(Generic[Config]):
                         batch,
                         attempts.objective,
                         reference,
-                        lr=rate,
-                        router_weight=args.router_aux_loss_coef,
+                        lr=rates if self.own_optimizer else rates[0],
+                        router_weight=self.policy.router_weight,
                         meanwhile=lambda: self._plan_ahead(run.consumed_samples + samples),
                         before_update=self._before_update,
                     )
@@ -248,11 +312,18 @@ class Trainer(Generic[Config]):
         run.consumed_samples += samples
         if isinstance(self.reference, LiveReference) and run.step % args.ref_model_sync_steps == 0:
             self.reference.follow(args.ref_model_mixup_alpha)
-        self.loop.meter.add(attempts.update, rate, time.monotonic() - began)
-        run.should_log |= _is_due(run, args.logging_steps)
-        run.should_evaluate |= _is_due(run, args.eval_steps)
-        run.should_save |= _is_due(run, args.save_steps)
+        self.loop.meter.add(attempts.update, rates[0], time.monotonic() - began)
+        self.loop.count(batch.examples, float(attempts.update.outcome.loss))
+        run.should_log |= self._is_due(args.logging_steps) or (args.logging_first_step and run.step == 1)
+        run.should_evaluate |= self._is_due(args.eval_steps, args.eval_delay)
+        run.should_save |= self._is_due(args.save_steps)
         self.events.on_step_end(run)
+        if self.epoch.is_integer():
+            run.should_log |= args.logging_steps == "epoch"
+            run.should_evaluate |= args.eval_steps == "epoch" and self.epoch >= args.eval_delay
+            run.should_save |= args.save_steps == "epoch"
+            for adapter in self._adapters():
+                adapter.end_epoch(run)
 
     def settle(self) -> bool:
         """Log, evaluate and save, as far as each is due. Returns whether another step follows."""
@@ -260,18 +331,45 @@ class Trainer(Generic[Config]):
         while True:
             told_to_stop = agree(run, self.signals)
             last = run.should_stop or run.step >= run.max_steps
+            evaluation_wanted = run.should_evaluate or (last and self.args.eval_at_end)
             if (run.should_log or last) and loop.meter.totals:
                 peak = max(ranks.from_all(devices.peak_memory(self.engine.device)))
-                self._log(loop.meter.take_row(run, self.objective, peak))
+                totals = {} if loop.num_tokens is None else {"num_tokens": loop.num_tokens}
+                self.log(loop.meter.take_row(run, self.objective, peak) | totals)
             elif told_to_stop:
                 raise Interrupted
-            elif (run.should_evaluate or last) and self.eval_data is not None and loop.evaluated != run.step:
+            elif evaluation_wanted and self.eval_data is not None and loop.evaluated != run.step:
                 self._evaluate_in_training()
             elif (run.should_save or (last and self.args.save_steps)) and loop.saved != run.step:
                 self._save_checkpoint()
             else:
                 run.should_log = run.should_evaluate = run.should_save = False
                 return not last
+
+    def learning_rates(self) -> list[float]:
+        """The rate of the next update, or of each group of the user's own optimiser."""
+        if self.own_optimizer:
+            return self.own_optimizer.rates_at(self.args, self.run.step, self.run.max_steps)
+        return [learning_rate_at(self.args, self.run.step, self.run.max_steps)]
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add a row with these values to the log, at the current step. `start_time` is transformers', and unused."""
+        row = position(self.run) | dict(logs) | {"epoch": self.epoch}
+        if "loss" in row or row not in self.run.rows:  # an evaluation that is repeated stands once
+            self.run.rows.append(row)
+            self.events.on_log(self.run, row)
+
+    def end_epoch(self) -> None:
+        """Leave out the rest of this epoch, and stop if it was the last. Every rank must call it."""
+        self.run.consumed_samples += -self.run.consumed_samples % self.batches.size
+        self.run.should_stop |= not self.args.max_steps and self.epoch >= self.args.num_train_epochs
+
+    def _is_due(self, interval: float | str | None, delay: float = 0) -> bool:
+        """Whether this step ends an interval of so many steps, or below 1 of that share of the run."""
+        if isinstance(interval, str):
+            return False
+        steps = math.ceil(interval * self.run.max_steps if interval < 1 else interval) if interval else 0
+        return steps > 0 and self.run.step % steps == 0 and self.run.step >= delay
 
     def _batch_after(self, consumed: int) -> tuple[Batch, int]:
         ahead, self.loop.ahead = self.loop.ahead, None
@@ -289,10 +387,6 @@ class Trainer(Generic[Config]):
     def _before_update(self) -> None:
         self.signals.may_drop = False
         self.events.on_pre_optimizer_step(self.run)
-
-    def _log(self, row: Row) -> None:
-        self.run.rows.append(row)
-        self.events.on_log(self.run, row)
 
     def _evaluate_in_training(self) -> None:
         try:
@@ -318,9 +412,13 @@ class Trainer(Generic[Config]):
 
     def _get_ready(self, resume: bool | Path | None) -> None:
         """Refuse what cannot train, and start. A run that began under other defaults is held as it was then."""
+        if self.run.step == 0:
+            self._follow_settings()
+        elif self._users_args._given is not self._typed:
+            notify("this trainer keeps the settings that it began with; those assigned since need a new trainer")
         if self.train_data is None:
             raise ConfigError("There is nothing to train on: give the trainer a train_dataset.")
-        for name in ("eval_steps", "metric_for_best_model"):
+        for name in ("eval_steps", "eval_on_start", "metric_for_best_model"):
             if self.eval_data is None and getattr(self.args, name):
                 raise ConfigError(f"{name} needs something to evaluate on: give the trainer an eval_dataset.")
         if self.args.metric_for_best_model and not self.callbacks:  # a callback may add a metric of any name
@@ -335,18 +433,23 @@ class Trainer(Generic[Config]):
     @contextmanager
     def _training(self, resume: bool | Path | None) -> Iterator[None]:
         """Around the loop: hold the folder, resume, and on an interrupt save the run between two steps."""
-        run, loop, engine, ended = self.run, self.loop, self.engine, False
+        run, loop, engine = self.run, self.loop, self.engine
         self.lineage.check_unchanged()
         compiled = tuned(self.model, torch_compile=self.args.torch_compile)
         adapter_dropout = self.adapter_dropout and not self.objective.uses_reference
         with output.locked(run.output_dir), self.signals.listening(), compiled:
             try:
+                loop.finished = loop.ended = False
                 self.checkpointer.begin(resume, self.reference_pass, own_reference=self.ref_model is None)
-                loop.under_way, loop.finished = True, False
+                difference = differences_from_trl(self) if run.step == 0 else None
+                if difference:
+                    notify(difference)
+                loop.under_way, loop.began = True, (time.monotonic(), run.step, run.consumed_samples)
+                self.args._in_use = True
                 loop.meter.restart_clock()
                 with training_mode(self.model, self.args, keep_adapter_dropout=adapter_dropout):
                     yield
-                loop.finished, ended = run.step >= run.max_steps, True
+                loop.finished, loop.ended = run.step >= run.max_steps, True
             except KeyboardInterrupt as interrupt:
                 if not (isinstance(interrupt, Interrupted) or (engine.can_retry and not engine.updating)):
                     raise  # the step could not be dropped cleanly
@@ -356,9 +459,10 @@ class Trainer(Generic[Config]):
                 raise Interrupted(f"Stopped {where}. Call train() again, or run the same command, to go on.") from None
             finally:
                 if run.step:
-                    self.lineage.add(Tuning(self.identity, run.output_dir, run.step, finished=ended))
+                    self.lineage.add(Tuning(self.identity, run.output_dir, run.step, finished=loop.ended))
                 note_stage(self.model, self._card_facts())
                 self.signals.caught = loop.under_way = False
+                self.args._in_use = run.step > 0
                 self.events.close()
 
     # ---- Scoring without training ----
@@ -367,7 +471,7 @@ class Trainer(Generic[Config]):
         """Score ahead all that training will ask the reference for."""
         self.start()
         if self.reference:
-            steps = min(self.run.max_steps, self.batches.sampler.steps_in(1))
+            steps = min(self.run.max_steps, self.batches.steps_per_epoch)
             sets = [first_examples(data, self.args.max_eval_samples) for data in by_prefix(self.eval_data).values()]
             parts = [part for examples in sets for part in self._parts(examples)]
             self._fill_reference(itertools.chain(self.batches.ahead(steps), parts), steps + len(parts))
@@ -391,23 +495,27 @@ class Trainer(Generic[Config]):
             reference = self.reference.scores(examples) if self.reference else None
         return step_of(examples, self.objective, torch.cat(scores), None if reference is None else reference.cpu())
 
-    def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
-        """The `eval_*` metrics on `eval_dataset`, a named set, or else the trainer's own. They are also logged."""
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, Any]:
+        """The metrics on `eval_dataset`, a named set, or else the trainer's own. They are also logged."""
         sets = by_prefix(self._prepared(eval_dataset, "validation", "evaluate on"))
         self.start()
-        run, limit = self.run, self.args.max_eval_samples
+        run, limit, began = self.run, self.args.max_eval_samples, time.monotonic()
         run.folder_is_ours = run.folder_is_ours or not ranks.from_main(lambda: output.holds_a_run(run.output_dir))
-        run.eval_done, run.eval_total = 0, sum(min(len(data), limit or len(data)) for data in sets.values())
+        rows = sum(min(len(data), limit or len(data)) for data in sets.values())
+        run.eval_done, run.eval_total = 0, rows
         try:
             self.events.on_eval_begin(run)
             metrics = {prefix + name: x for prefix, data in sets.items() for name, x in self._metrics(data).items()}
             added = self.events.on_eval_end(run, metrics)
-            run.eval_total, metrics = 0, ranks.from_main(lambda: added)
-            self.events._on_metrics(run, metrics)
-            row = position(run) | metrics
-            if row not in run.rows and not self.lineage.since():
-                self._log(row)
-            return metrics
+            run.eval_total, agreed = 0, ranks.from_main(lambda: added)
+            metrics = {metric_key_prefix + name.removeprefix("eval"): value for name, value in agreed.items()}
+            if not self.lineage.since():
+                self.log(metrics)
+            if metric_key_prefix == "eval":
+                self.events._on_metrics(run, metrics)
+            return metrics | self._evaluation_timings(metric_key_prefix, rows, time.monotonic() - began)
         finally:
             run.eval_total = 0
             if not self.loop.under_way:
@@ -474,7 +582,7 @@ class Trainer(Generic[Config]):
     def _single_losses(self) -> Iterator[Tensor]:
         """For FISH's mask: the losses of up to 1,024 single examples, with the model as its own reference."""
         size, objective = len(self.train_data or ()), self.objective
-        scorer = make_scorer(self.model.to(devices.pick_device()), micro_batch_tokens=2**30)
+        scorer = make_scorer(self.model.to(self.args._device()), micro_batch_tokens=2**30)
         scorer.needs = objective.needs
         for index in Sampler(size, global_batch_size=1024, seed=self.args.seed).batch(0) if size else []:
             examples = self.batches.draw([index], index)
@@ -496,19 +604,73 @@ class Trainer(Generic[Config]):
         ids, model = [self._prompt_ids(prompt, max_new_tokens) for prompt in prompts], self.engine.whole_model()
         return ranks.from_main(lambda: generate(model, self.processing_class, ids, max_new_tokens))
 
-    def save_model(self, folder: str | os.PathLike[str] | None = None, *, merge: bool = False) -> None:
+    def save_model(
+        self, folder: Folder | None = None, *, merge: bool = False, output_dir: Folder | None = None
+    ) -> None:
         """Save the model, or just its adapter unless `merge`, with the tokenizer. The default is `output_dir/model`."""
         self.start()
-        output_dir = self.run.output_dir
-        target = output_dir / "model" if folder is None else Path(folder).expanduser()
-        if target.resolve() == output_dir.resolve():
-            ranks.from_main(lambda: output.make_room_for_model(output_dir, self.identity.run))
+        folder, home = folder or output_dir, self.run.output_dir
+        target = home / "model" if folder is None else Path(folder).expanduser()
+        if target.resolve() == home.resolve():
+            ranks.from_main(lambda: output.make_room_for_model(home, self.identity.run))
+        save = self._saver(merge)
+        ranks.from_main(lambda: save(target))
+        if self.args.push_to_hub:
+            self.push_to_hub(f"Model of step {self.run.step}", merge=merge)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        *,
+        merge: bool = False,
+        **card: object,
+    ) -> Any:
+        """Upload the model, its tokenizer and its card to `hub_model_id`, and wait for that."""
+        self.start()
+        if card:
+            notify(f"the card tells what the run did, so {', '.join(card)} will not be on it")
+        save = self._saver(merge)
+        return ranks.from_main(lambda: upload(self.args, save, commit_message or "End of training", token, revision))
+
+    def _saver(self, merge: bool) -> Callable[[Path], object]:
+        """A function with which the main rank saves this run's own weights. Every rank must ask for it."""
         if self.lineage.since():
-            source, trusted = self.checkpointer.own_weights(), self.args.trust_remote_code
-            ranks.from_main(lambda: export(source, target, merge, trust_remote_code=trusted))
-        else:
-            model, about = self.engine.whole_model(), self._card_facts()
-            ranks.from_main(lambda: save_model(model, self.processing_class, target, merge=merge, about=about))
+            source = self.checkpointer.own_weights()
+            return partial(export, source, merge=merge, trust_remote_code=self.args.trust_remote_code)
+        model = self.engine.whole_model()
+        return partial(save_model, model, self.processing_class, merge=merge, about=self._card_facts())
+
+    def result(self) -> TrainOutput:
+        """The steps so far, their mean loss, and the speed of the latest call of `train`."""
+        run, (total, count), (_, step, samples) = self.run, self.loop.loss_sum, self.loop.began
+        loss, seconds = total / count if count else math.nan, self.loop.runtime
+        metrics = {
+            "train_runtime": seconds,
+            "train_samples_per_second": (run.consumed_samples - samples) / seconds if seconds else 0.0,
+            "train_steps_per_second": (run.step - step) / seconds if seconds else 0.0,
+            "train_loss": loss,
+            "epoch": self.epoch,
+        }
+        return TrainOutput(run.step, loss, metrics)
+
+    @property
+    def epoch(self) -> float:
+        """How many epochs have been trained."""
+        return 0.0 if self.train_data is None else self.batches.epochs(self.run.consumed_samples)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimiser, once the trainer has started."""
+        return self.engine.optimizer if self.started else None
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """The user's scheduler, or else an object with just its `get_last_lr`."""
+        own = self.own_optimizer and self.own_optimizer.scheduler
+        return own or SimpleNamespace(get_last_lr=self.learning_rates)
 
     @property
     def model(self) -> Any:
@@ -518,7 +680,7 @@ class Trainer(Generic[Config]):
     @property
     def precision(self) -> torch.dtype:
         """The type in which matrix products run."""
-        return self.args._precision(devices.pick_device())
+        return self.args._precision(self.args._device())
 
     @property
     def history(self) -> pd.DataFrame:
@@ -566,6 +728,8 @@ class Trainer(Generic[Config]):
         training |= {"bf16": self.precision == torch.bfloat16, "the training data": _fingerprint(self.train_data)}
         evaluation = {"the evaluation data": for_each_set(_fingerprint, self.eval_data)}
         evaluation["the code of compute_metrics"] = self.compute_metrics
+        if self.own_optimizer:
+            training["the optimiser"] = code_digest(self.own_optimizer.description)
         if self.reads_columns:
             training["the columns of the training data"] = _columns_fingerprint(self.train_data)
             evaluation["the columns of the evaluation data"] = for_each_set(_columns_fingerprint, self.eval_data)
@@ -588,8 +752,3 @@ def _fingerprint(data: object) -> str | None:
 
 def _columns_fingerprint(data: object) -> str | None:
     return getattr(data, "columns_fingerprint", None)
-
-
-def _is_due(run: Run, interval: float | None) -> bool:
-    """Whether this step ends an interval, which below 1 is a share of the run."""
-    return bool(interval and run.step % math.ceil(interval * run.max_steps if interval < 1 else interval) == 0)

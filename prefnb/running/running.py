@@ -17,15 +17,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefnb import disk
 from prefnb.callbacks import progress
 from prefnb.errors import ConfigError, DataError, redact, secrets_in
-from prefnb.running.kernel import Execution
 from prefnb.running.launching import Failure, Failures, start_ranks
 from prefnb.running.recipe import Recipe
 from prefnb.running.reports import html_of, notebook_text, noted
 from prefnb.running.runs import digest_of, is_finished, is_recorded, read_record, record_text, request
+
+if TYPE_CHECKING:
+    from prefnb.running.kernel import Execution
 
 Parameters = Mapping[str, object]
 
@@ -65,7 +68,7 @@ def _training_state(folder: Path) -> dict[str, object]:
 class RunFiles:
     """The draft, the report and the record of one run, which the main rank writes."""
 
-    def __init__(self, folder: Path, asked: Parameters, execution: Execution) -> None:
+    def __init__(self, folder: Path, asked: Parameters, execution: "Execution") -> None:
         self.folder, self.asked, self.execution, self.name = folder, asked, execution, str(asked["recipe"])
         self.drafts = disk.Outputs(folder, "draft", digest_of(asked))
         self.reports = disk.Outputs(folder, "report", digest_of(asked))
@@ -141,7 +144,7 @@ def in_brief(failure: Failure) -> str:
     return ("Traceback (most recent call last):\n" if len(parts) > 1 else "") + re.sub(r"\n\n+", "\n", shown).rstrip()
 
 # %% ../../nbs/running/08_running.ipynb #c13
-def _run_main(recipe: Recipe, parameters: Parameters, folder: Path, execution: Execution) -> None:
+def _run_main(recipe: Recipe, parameters: Parameters, folder: Path, execution: "Execution") -> None:
     report = folder / f"{recipe.path.stem}.ipynb"
     if report.exists() and report.samefile(recipe.path):
         raise ConfigError(f"The report would overwrite the recipe {recipe.path}. Give another output_dir.")
@@ -159,6 +162,8 @@ def _run_main(recipe: Recipe, parameters: Parameters, folder: Path, execution: E
 
 # %% ../../nbs/running/08_running.ipynb #c15
 def _run_rank(recipe: Recipe, parameters: Parameters, folder: Path) -> int:
+    from prefnb.running.kernel import Execution  # papermill takes seconds to import, and a launcher needs none
+
     env = os.environ
     rank, ranks, local = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1)), int(env.get("LOCAL_RANK", 0))
     job = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"  # no two live jobs meet at one address

@@ -57,7 +57,7 @@ def timed_run(name, rows, level, options):
             global_batch_size=options.batch,
             micro_batch_tokens=options.tokens,
             max_length=None,
-            learning_rate=1e-5,
+            learning_rate=1e-4,
             logging_steps=1,
             disable_tqdm=True,
         )

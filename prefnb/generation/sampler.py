@@ -27,16 +27,7 @@ from prefnb.models.saving import stop_tokens
 from prefnb.scoring.cpu import keeping_memory
 from prefnb.scoring.forward import Patches, device_of, patched, rope_thresholds, virtual_tokens
 from prefnb.scoring.head import Head
-from prefnb.scoring.scorer import (
-    Limits,
-    _try_tree,
-    agree,
-    evaluating,
-    failure_of,
-    plain_logps,
-    probe_paths,
-    tolerance,
-)
+from prefnb.scoring.scorer import Limits, agree, evaluating, failure_of, plain_logps, probe_paths, tolerance, try_tree
 from prefnb.scoring.tree import NoTree, paths_of
 
 # %% ../../nbs/generation/00_sampler.ipynb #c05
@@ -155,7 +146,7 @@ class Sampler:
         if self.model.config.is_encoder_decoder or virtual_tokens(self.model):
             raise NoTree("it has a learned prompt" if virtual_tokens(self.model) else "it has an encoder")
         paths = [path for path in probe_paths(self.model, examples) if len(path.tokens) < self._too_long]
-        _try_tree(Head(self.model), self._patches, paths, plain_logps(self.model, paths))
+        try_tree(Head(self.model), self._patches, paths, plain_logps(self.model, paths))
         self._try_decoding(examples, replay=False)
 
     def _try_decoding(self, examples: Sequence[Tokenized], replay: bool) -> None:

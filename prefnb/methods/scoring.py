@@ -17,6 +17,7 @@ from prefnb.data.loading import load_examples
 from prefnb.data.preparing import prepare
 from prefnb.distributed import devices
 from prefnb.errors import ConfigError
+from prefnb.models.anatomy import Model, Tokenizer
 from prefnb.models.loading import load_model, load_tokenizer
 from prefnb.scoring.cpu import tuned
 from prefnb.scoring.forward import device_of
@@ -31,9 +32,9 @@ _WINDOW = 512  # examples that are planned together; within a window, shared beg
 
 # %% ../../nbs/methods/09_scoring.ipynb #c05
 def score(
-    model: Any,
-    source: Any,
-    processing_class: Any = None,
+    model: "Model | str | os.PathLike[str]",
+    source: object,
+    processing_class: "Tokenizer | None" = None,
     *,
     max_length: int | None = None,
     micro_batch_tokens: int = 1024,
@@ -41,12 +42,12 @@ def score(
     trust_remote_code: bool = False,
     dtype: str | torch.dtype | None = None,
     model_revision: str | None = None,
-    model_init_kwargs: Mapping[str, Any] | None = None,
+    model_init_kwargs: Mapping[str, object] | None = None,
     load_in_4bit: bool = False,
     load_in_8bit: bool = False,
     **data_settings: Any,
 ) -> "pd.DataFrame":
-    """A row for each answer, in input order: `example`, `answer`, its scored `tokens`, and their summed `logp`.
+    """Score each answer, as a table in input order: `example`, `answer`, its scored `tokens`, their summed `logp`.
 
     `model` and `source` are as for a trainer. `data_settings` are a trainer's too, such as `columns` or `on_bad_row`.
     A conversation is one answer: all of its assistant turns.
@@ -80,7 +81,7 @@ def score(
         for start in range(0, len(data), _WINDOW):
             window = [data[index] for index in range(start, min(start + _WINDOW, len(data)))]
             [batches] = scorer.plan(window)
-            logps = torch.cat([scorer(batch.examples)[:, 0] for batch in batches]).cpu().double()
+            logps = torch.cat([scorer(batch.examples, batch.inputs)[:, 0] for batch in batches]).cpu().double()
             scores = Scores.of(window, logps[torch.cat([batch.slots for batch in batches]).argsort()])
             whole = [examples[one.row].kind == "conversation" for one in window]
             names = [

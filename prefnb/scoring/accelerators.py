@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ def any_size(tensor: Tensor, *dims: int) -> Tensor:
 
 
 class CompiledOnce(Generic[T]):
-    """A function that is compiled on the calls made while `warming_up`, and on no others."""
+    """A function that runs without autocast, and is compiled only on the calls made while `warming_up`."""
 
     def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
@@ -66,15 +67,18 @@ class CompiledOnce(Generic[T]):
         return torch.compile(self.function, dynamic=False, fullgraph=True)
 
     def __call__(self, *arguments: object) -> T | None:
-        if self.warming_up:
-            return self.compiled(*arguments)
-        try:
-            with torch.compiler.set_stance("fail_on_recompile"):
+        # Autocast's settings are among a kernel's assumptions, even while it is off. So they are always the same here.
+        kind = next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)).device.type
+        with torch.autocast(kind, dtype=torch.bfloat16, enabled=False, cache_enabled=False):
+            if self.warming_up:
                 return self.compiled(*arguments)
-        except RuntimeError as error:
-            if "fail_on_recompile" not in str(error):
-                raise
-            return None
+            try:
+                with torch.compiler.set_stance("fail_on_recompile"):
+                    return self.compiled(*arguments)
+            except RuntimeError as error:
+                if "fail_on_recompile" not in str(error):
+                    raise
+                return None
 
 # %% ../../nbs/scoring/11_accelerators.ipynb #c11
 def seconds_per_call(work: Callable[[], Tensor], calls: int = 5) -> float:

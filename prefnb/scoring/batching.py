@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from prefnb.data.examples import Ids, Tokenized
+from prefnb.display import render
 from prefnb.scoring.prefixes import Continuation, continuations
 from prefnb.scoring.tree import Indices, common_length
 
@@ -40,9 +41,7 @@ class MicroBatch:
         return f"MicroBatch(examples {list(self.owners)}, {self.tokens} tokens, {len(self.slots)} scored)"
 
     def _repr_html_(self) -> str:
-        from prefnb.views.datasets import show_tree
-
-        return show_tree(self).html
+        return render("tree", self).html
 
 # %% ../../nbs/scoring/02_batching.ipynb #c05
 class _Cost:

@@ -106,15 +106,14 @@ class FlexMask(TreeMask):
                 states.to(dtype), (0, 0, size - states.shape[2], padded_size(size) - size)
             ).contiguous()
             operands.append(any_size(padded if padded.requires_grad else padded.requires_grad_(records), 2))
-        with torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=False, cache_enabled=False):
-            with torch.set_grad_enabled(records):
-                result = _KERNEL(operands, self.table, style.scale, style.softcap)
-            if result is None:
-                return None
-            output, lse = result
-            if style.sinks is not None:
-                assert lse is not None
-                output = output * torch.sigmoid(lse - style.sinks[:, None])[..., None].to(dtype)
+        with torch.set_grad_enabled(records):
+            result = _KERNEL(operands, self.table, style.scale, style.softcap)
+        if result is None:
+            return None
+        output, lse = result
+        if style.sinks is not None:
+            assert lse is not None
+            output = output * torch.sigmoid(lse - style.sinks[:, None])[..., None].to(dtype)
         return output[:, :, self.tree.known : size].transpose(1, 2).contiguous()
 
 # %% ../../nbs/scoring/12_flex.ipynb #c16

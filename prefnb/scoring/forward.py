@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.utils import ModelOutput
 
+from prefnb.distributed.devices import any_length_attention
 from prefnb.errors import ConfigError
 from prefnb.scoring.accelerators import upload, upload_all
 from prefnb.scoring.attention import TreeMask, TreeMasks, tree_attention
@@ -154,7 +155,7 @@ class Patches:
             self._found[module, autocast] = [*self.hybrid, *_patches_of(module.modules(), autocast)]
         kernels = cpu_kernels() if self.has_large_products and not autocast else nullcontext()
         masks = [] if device == "cpu" else [_ALWAYS_MASK]
-        with patched([*self._found[module, autocast], *masks]), kernels, context(module):
+        with patched([*self._found[module, autocast], *masks]), any_length_attention(), kernels, context(module):
             yield
 
     def _checkpointing(self, context: Context, carry: Carry) -> list[Patch]:

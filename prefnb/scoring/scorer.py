@@ -100,7 +100,7 @@ def _last_branch(head: Head, patches: Patches, paths: Sequence[Path]) -> tuple[T
     return logps.detach(), gradient.flatten(0, -2).float()
 
 
-def _try_tree(head: Head, patches: Patches, paths: Sequence[Path], truth: Tensor) -> None:
+def try_tree(head: Head, patches: Patches, paths: Sequence[Path], truth: Tensor) -> None:
     """Raise unless the model gives `truth` on the tree of `paths`, with no leak between branches."""
     if has_activated_adapter(head.model):
         raise NoTree("its adapter switches on part of the way along each row")
@@ -263,7 +263,7 @@ class Scorer(nn.Module):
 
         def trial(level: Level) -> None:
             if level == "tree":
-                _try_tree(head, self.patches, paths, truth)
+                try_tree(head, self.patches, paths, truth)
                 return
             logps = forward_rows(head, self.patches, paths if level == "rows" else paths[:1]).values(head)[:, 0]
             if not agree(logps, truth[: len(logps)], tolerance(model)):

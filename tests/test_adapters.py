@@ -159,10 +159,12 @@ def test_an_adapter_keeps_the_revision_of_its_base(tmp_path, monkeypatch):
     (tmp_path / "models--org--base/refs").mkdir(parents=True)
     for seed, revision in enumerate(["main", "early"]):
         save_tiny(tmp_path / "models--org--base/snapshots" / (f"{seed}" * 40), seed=seed)
+        (tmp_path / "models--org--base/snapshots" / (f"{seed}" * 40) / "tokenizer.model").write_text(revision)
         (tmp_path / "models--org--base/refs" / revision).write_text(f"{seed}" * 40)
     trainer = trainer_of("org/base", tmp_path / "run", model_revision="early", use_peft=True)
     assert torch.equal(logits(trainer.model), logits(tiny_model(seed=1)))
     model, folder = perturbed(trainer.model), saved(trainer, tmp_path / "adapter")
+    assert (folder / "tokenizer.model").read_text() == "early"
     (folder / "adapter.json").unlink()  # as peft writes it
     for again in (load_model(folder), peft.AutoPeftModelForCausalLM.from_pretrained(folder)):
         assert torch.equal(logits(again), logits(model))

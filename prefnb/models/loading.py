@@ -129,7 +129,7 @@ def hushed() -> Iterator[None]:
         yield
 
 # %% ../../nbs/models/10_loading.ipynb #c10
-def _quantization(settings: ModelConfig, dtype: torch.dtype | str) -> dict[str, Any] | None:
+def _quantization(settings: ModelConfig, dtype: torch.dtype) -> dict[str, Any] | None:
     """The fields of the quantisation config that `settings` ask for."""
     if settings.load_in_4bit:
         return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
@@ -159,7 +159,7 @@ def _quantizing(
     return options
 
 
-def auto_class(config: "PreTrainedConfig", *, text_only: bool = False) -> "type[AutoModel]":
+def auto_class(config: "PreTrainedConfig", *, text_only: bool = False) -> "AutoModel":
     """The class that loads a checkpoint with this config: all of it, or with `text_only` without a vision tower."""
     import transformers
 
@@ -173,18 +173,25 @@ def auto_class(config: "PreTrainedConfig", *, text_only: bool = False) -> "type[
 
 # %% ../../nbs/models/10_loading.ipynb #c11
 def _from_pretrained(
-    name: str, settings: ModelConfig, device: torch.device | None, text_only: bool, tensors: Mapping[str, Tensor] | None
+    name: str,
+    settings: ModelConfig,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    text_only: bool,
+    tensors: Mapping[str, Tensor] | None,
 ) -> Model:
-    """Load a whole model. Its weights are `tensors`, if those are given."""
+    """Load a whole model, in `dtype` or else as it is stored. Its weights are `tensors`, if those are given."""
     from transformers import AutoConfig
 
     kwargs = {key: value for key, value in (settings.model_init_kwargs or {}).items() if key != "quantization_config"}
-    source = {key: kwargs.pop(key) for key in ("cache_dir", "subfolder", "local_files_only") if key in kwargs}
+    source: dict[str, object] = {
+        key: kwargs.pop(key) for key in ("cache_dir", "subfolder", "local_files_only") if key in kwargs
+    }
     source |= {"revision": settings.model_revision, "trust_remote_code": settings.trust_remote_code}
     config = AutoConfig.from_pretrained(name, **source)
-    dtype = DTYPES.get(settings.dtype or "float32") or config.dtype or "auto"
-    kwargs = _quantizing(config, _quantization(settings, torch.float32 if dtype == "auto" else dtype), device) | kwargs
-    kwargs |= {"dtype": dtype, "output_loading_info": True}
+    dtype = dtype or config.dtype
+    kwargs = _quantizing(config, _quantization(settings, dtype or torch.float32), device) | kwargs
+    kwargs |= {"dtype": dtype or "auto", "output_loading_info": True}
     auto = auto_class(config, text_only=text_only)
     try:
         if tensors is None:
@@ -223,9 +230,9 @@ class _Request:
 
 def _open_whole(request: _Request, text_only: bool = False, tensors: Mapping[str, Tensor] | None = None) -> Model:
     given, asked = request.settings, request.outer or request
-    dtype: Any = None if tensors and given.dtype == "auto" else given.dtype  # a checkpoint's config does not tell
-    settings = replace(given, dtype=dtype or request.default)
-    model = _from_pretrained(request.name, settings, request.device, text_only, tensors)
+    dtype = DTYPES.get(given.dtype or "") or request.default or torch.float32
+    as_stored = given.dtype == "auto" and tensors is None  # a checkpoint's config does not tell its dtype
+    model = _from_pretrained(request.name, given, None if as_stored else dtype, request.device, text_only, tensors)
     note_origin(model, asked.name, asked.settings, given.model_revision)
     return model
 
@@ -240,7 +247,7 @@ def _open_base(request: _Request, folder: Path, described: Mapping[str, Any], ke
             f"or give a trainer the model and set adapter_file={str(folder)!r}."
         )
     kwargs, default = dict(request.settings.model_init_kwargs or {}), request.default
-    if described.get("base_quantization") and not _quantization(request.settings, "auto"):
+    if described.get("base_quantization") and not _quantization(request.settings, torch.float32):
         kwargs["quantization_config"] = described["base_quantization"]
     if described.get("base_quantization") or default is None:
         default = DTYPES.get(described.get("base_dtype", ""))

@@ -89,15 +89,16 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 def _copy_from(source: str, revision: str | None, names: Iterable[str], folder: Path) -> None:
-    from huggingface_hub import hf_hub_download
+    """Copy those of the files `names` that the folder or Hub repository `source` has."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    on_hub = provenance.is_hub_name(source)
     for name in names if source else ():
-        try:
-            file = Path(hf_hub_download(source, name, revision=revision)) if on_hub else Path(source, name)
-        except (OSError, ValueError):  # it has none, or the Hub is out of reach
-            continue
-        if file.is_file() and not (folder / name).exists():
+        file: object = os.path.join(source, name)
+        if provenance.is_hub_name(source):
+            file = try_to_load_from_cache(source, name, revision=revision)  # which also knows of absent files
+            with suppress(OSError, ValueError):  # it has none, or the Hub is out of reach
+                file = file or hf_hub_download(source, name, revision=revision)
+        if isinstance(file, str) and os.path.isfile(file) and not (folder / name).exists():
             shutil.copyfile(file, folder / name)
 
 
@@ -344,7 +345,7 @@ def untrained_names(model: Model) -> set[str]:
     record = attached(model)
     if record:
         return provenance.adapter_tensors(record, active_only=True) - trains
-    return model.state_dict().keys() & dict(model.named_buffers()).keys()
+    return set(model.state_dict()).intersection(dict(model.named_buffers()))
 
 
 class Description:

@@ -94,6 +94,7 @@ class RewardModel:
     ) -> None:
         is_loaded = isinstance(source, nn.Module)
         self.model: Model = source if is_loaded else _load_classifier(os.fspath(source), dtype, trust_remote_code)
+        self.identity = source if is_loaded else os.fspath(source)  # what a resumed run must have too
         self.__name__ = os.path.basename(self.model.config.name_or_path.rstrip("/")) or type(self.model).__name__
         if self.model.config.num_labels != 1 or self.model.get_output_embeddings() is not None:
             raise ConfigError(f"The reward model {self.__name__} must be a sequence classifier with num_labels=1.")

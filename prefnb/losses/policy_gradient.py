@@ -100,7 +100,6 @@ class GRPOSettings:
     entropy_coef_delta: float = setting(0.005, "How far the weight moves in a step.", at_least=0)
     entropy_coef_min: float = setting(0.0, "The least that it may become.")
     entropy_coef_max: float = setting(1.0, "The most that it may become.")
-    use_vllm: bool = setting(False, "Sample on a vLLM server, with vllm_mode='server'.")
     vllm_importance_sampling_correction: bool = setting(True, "Correct for a server's differing probabilities.")
     vllm_importance_sampling_mode: Correction = setting(
         "token_truncate", "Whether that weight is a token's or an answer's, and is clamped or zeroed out of bounds."
@@ -156,7 +155,8 @@ class StepTotals:
     answers: int = 1
     tokens: int = 1  # that the model wrote, and that are not masked
     other_entropy: float = 0.0  # summed over those tokens whose entropy the step does not compute
-    entropy_coef: float = 0.0
+    entropy_coef: float | None = None  # the adaptive weight of the entropy bonus
+    from_server: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -237,8 +237,8 @@ def _correction(policy: Scores, given: _Inputs, args: GRPOSettings) -> tuple[Ten
     return (bounded if remedy == "truncate" else weight.masked_fill(outside, 0)), outside
 
 
-def _is_corrected(args: GRPOSettings) -> bool:
-    return args.use_vllm and args.vllm_importance_sampling_correction
+def _is_corrected(given: _Inputs, args: GRPOSettings) -> bool:
+    return given.totals.from_server and args.vllm_importance_sampling_correction
 
 
 def _is_uncertain(policy: Scores, share: float) -> Tensor:
@@ -265,7 +265,7 @@ def _vespo(policy: Scores, given: _Inputs, args: GRPOSettings) -> tuple[Tensor, 
     """Each answer's weight `[A]`, which takes in the sampler's correction, and the tokens `[T]` that count."""
     log_ratio = (policy.logps - given.old).clamp(-20, 20)
     counts = torch.ones_like(log_ratio)
-    if _is_corrected(args):
+    if _is_corrected(given, args):
         correction = _correction(policy, given, args)[0]
         counts, log_correction = (correction > 0).float(), correction.log().clamp(math.log(1e-8), 20)
         if args.vllm_importance_sampling_mode.startswith("sequence"):  # it is the answer's, so it counts once
@@ -274,7 +274,7 @@ def _vespo(policy: Scores, given: _Inputs, args: GRPOSettings) -> tuple[Tensor, 
     return vespo_weight(policy.sum_by_answer(log_ratio), given.advantage, args), counts
 
 
-def token_terms(policy: Scores, given: _Inputs, args: GRPOSettings) -> Tensor:
+def _token_terms(policy: Scores, given: _Inputs, args: GRPOSettings) -> Tensor:
     """`[T]`: each token's term of the policy gradient, with its weights."""
     advantage, ratio = given.advantage[policy.answer], _ratio(policy, given, args)
     if args.loss_type == "cispo":
@@ -286,7 +286,7 @@ def token_terms(policy: Scores, given: _Inputs, args: GRPOSettings) -> Tensor:
         terms = -weight[policy.answer] * counts * advantage * policy.logps
     else:
         terms = clipped(ratio, advantage, args.epsilon, args._high(), args.delta)
-    if _is_corrected(args) and args.loss_type != "vespo":
+    if _is_corrected(given, args) and args.loss_type != "vespo":
         terms = terms * _correction(policy, given, args)[0]
     if args.off_policy_mask_threshold is not None:
         terms = terms * _is_near(policy, given, args.off_policy_mask_threshold)
@@ -304,7 +304,7 @@ def _kl(step: Step, given: _Inputs, args: GRPOSettings) -> Tensor:
 
 def _policy_loss(step: Step, given: _Inputs, args: GRPOSettings, max_length: int) -> Tensor:
     policy, totals = step.policy, given.totals
-    terms = token_terms(policy, given, args)
+    terms = _token_terms(policy, given, args)
     if args.beta:
         terms = terms + args.beta * _kl(step, given, args)
     if args.loss_type in ("grpo", "sapo"):
@@ -313,15 +313,21 @@ def _policy_loss(step: Step, given: _Inputs, args: GRPOSettings, max_length: int
     return terms.sum() / divisors.get(args.loss_type, max(1, totals.tokens))
 
 
+def _bonus_entropy(policy: Scores, totals: StepTotals, args: GRPOSettings) -> Tensor:
+    """The share of these tokens in the mean entropy of all that are trained on."""
+    if args.top_entropy_quantile == 1:
+        return policy.entropy.sum() / totals.tokens
+    counts = _is_uncertain(policy, args.top_entropy_quantile)
+    return (policy.entropy * counts).sum() / counts.sum()
+
+
 def grpo_loss(step: Step, args: GRPOSettings, max_length: int) -> Outcome:
     """The share of these rollouts in the loss of their step."""
-    policy, given = step.policy, _Inputs.of(step)
+    given = _Inputs.of(step)
     loss, totals = _policy_loss(step, given, args, max_length), given.totals
-    if totals.entropy_coef and args.top_entropy_quantile < 1:
-        counts = _is_uncertain(policy, args.top_entropy_quantile)
-        loss = loss - totals.entropy_coef * (policy.entropy * counts).sum() / counts.sum()
-    elif totals.entropy_coef:
-        loss = loss - totals.entropy_coef * policy.entropy.sum() / totals.tokens
+    entropy_coef = totals.entropy_coef if args.use_adaptive_entropy else args.entropy_coef
+    if entropy_coef and totals.tokens:
+        loss = loss - entropy_coef * _bonus_entropy(step.policy, totals, args)
     return Outcome(loss, count=1)
 
 
@@ -386,7 +392,9 @@ def grpo_metrics(step: Step, args: GRPOSettings, max_length: int) -> dict[str, T
         metrics["kl"] = _kl(step, given, args).mean()
     if args.entropy_coef or args.use_adaptive_entropy:
         metrics["policy_loss"] = _policy_loss(step, given, args, max_length)
-    return metrics | (_sampling_metrics(policy, given, args) if _is_corrected(args) else {})
+    if args.use_adaptive_entropy and given.totals.tokens:
+        metrics["bonus_entropy"] = _bonus_entropy(policy, given.totals, args)
+    return metrics | (_sampling_metrics(policy, given, args) if _is_corrected(given, args) else {})
 
 
 def rloo_metrics(step: Step, low: float, high: float) -> dict[str, Tensor]:

@@ -6,16 +6,19 @@
 __all__ = []
 
 # %% ../../nbs/training/02_batches.ipynb #c02
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from prefnb.data.examples import Tokenized
 from prefnb.data.sampling import Sampler
+from prefnb.distributed.engine import Update
 from prefnb.errors import ConfigError
 from prefnb.training.config import TrainingConfig
+from prefnb.training.metrics import Meter
 
 # %% ../../nbs/training/02_batches.ipynb #c04
 @lru_cache(maxsize=2)
@@ -65,3 +68,21 @@ class Batches:
             examples, samples = self.after(consumed)
             consumed += samples
             yield examples
+
+    def probe(self) -> list[Tokenized]:
+        """Examples like those of a step, on which the scorer checks itself before training."""
+        return self.after(0)[0]
+
+    def report(self, update: Update, meter: Meter) -> None:
+        """Called after each update, to add the batches' own metrics to the log."""
+
+    def counted(self, examples: Sequence[Tokenized]) -> Sequence[Tokenized]:
+        """The examples that `num_tokens` counts for the step just taken, which trained on `examples`."""
+        return examples
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold beside the counters."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""

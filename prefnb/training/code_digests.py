@@ -18,6 +18,7 @@ import re
 import sys
 import types
 from argparse import Namespace
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,12 @@ class Describer:
             constants[0] = None
         attributes = _names_in(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
         reached = {name: self.members(value, attributes) for name, value in _reached_by(function).items()}
+        reached = self.settled(function, reached)
         return self([code.replace(co_consts=tuple(constants)), function.__defaults__, function.__kwdefaults__, reached])
+
+    def settled(self, function: types.FunctionType, reached: dict[str, object]) -> dict[str, object]:
+        """Those of the values that `function` reaches which count."""
+        return reached
 
     def members(self, value: object, names: set[str]) -> object:
         """Of a module of the user's, the members with these `names`. Any other value stays as it is."""
@@ -178,10 +184,26 @@ class Describer:
         return re.sub(r" at 0x\w+", "", repr(value))
 
 
-def code_digest(function: object) -> str:
-    """A hash of what a callable does: its code, and the values that the code can reach."""
+class StatelessDescriber(Describer):
+    """Leaves out what calls may change: lists, dicts, objects' attributes, and variables that a function assigns."""
+
+    def settled(self, function: types.FunctionType, reached: dict[str, object]) -> dict[str, object]:
+        assigned = _names_in(function.__code__, "STORE_GLOBAL", "STORE_DEREF")
+        kept = {name: value for name, value in reached.items() if name not in assigned}
+        return {name: value for name, value in kept.items() if not isinstance(value, list | dict | set | deque)}
+
+    def instance(self, value: Any) -> Any:
+        cls = type(value)
+        is_frozen = dataclasses.is_dataclass(value) and cls.__dataclass_params__.frozen
+        if is_frozen or isinstance(value, nn.Module | re.Pattern) or hasattr(value, "__wrapped__"):
+            return super().instance(value)
+        return self(cls)
+
+
+def code_digest(function: object, *, stateful: bool = False) -> str:
+    """A hash of a callable's code and of the values that it can reach. A `stateful` one may keep counts and caches."""
     owners = [_package(part) for part in _parts(function) if _package(part) != "prefnb"]
-    return digest(Describer(owners[0] if owners else "__main__")(function))
+    return digest((StatelessDescriber if stateful else Describer)(owners[0] if owners else "__main__")(function))
 
 
 def _parts(function: object) -> list[object]:

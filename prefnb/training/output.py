@@ -20,7 +20,7 @@ from prefnb.distributed import ranks
 from prefnb.errors import ConfigError, redact
 from prefnb.training.checkpoints import checkpoints_in, glance
 
-_LOGS = ("logging.jsonl", "samples.jsonl")
+_LOGS = ("logging.jsonl", "samples.jsonl", "completions.jsonl")
 
 # %% ../../nbs/training/13_output.ipynb #c04
 @contextmanager
@@ -94,8 +94,9 @@ def claim(run: Run, name: str, settings: Mapping[str, Any], *, goes_on: bool, in
     read = [Path(path).expanduser().resolve() for path in in_use]
     in_the_way = [path for path in in_the_way + logs if not any(one.is_relative_to(path.resolve()) for one in read)]
     home = disk.set_aside(in_the_way, folder)
-    if home and goes_on and (home / "samples.jsonl").is_file():
-        shutil.copy(home / "samples.jsonl", folder)  # no checkpoint has these rows
+    for log in _LOGS[1:]:  # no checkpoint has these rows
+        if home and goes_on and (home / log).is_file():
+            shutil.copy(home / log, folder)
     disk.write_file(config, text)
     outputs.note([config.name])
 

@@ -376,6 +376,6 @@ def make_reference(models: ReferenceModels, *, live: bool) -> FixedReference | L
     following, given, models.given = LiveReference(models), models.given, None
     if given:
         if given.digests.keys() != models.policy.digests.keys() or models.policy.args.train_regex:
-            raise ConfigError("sync_ref_model needs a ref_model with the policy's own parameters, or none.")
+            raise ConfigError("With sync_ref_model or rollouts, a ref_model must have the policy's own parameters.")
         following.load_weights({name: w.to("cpu", copy=True).data for name, w in whole_parameters(given.model)})
     return following

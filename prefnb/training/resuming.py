@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/14_resuming.ipynb #c02
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from prefnb.distributed import ranks
 from prefnb.distributed.engine import Engine
 from prefnb.errors import ConfigError, notify
 from prefnb.training import checkpoints, output
+from prefnb.training.batches import Batches
 from prefnb.training.checkpoints import TABLE, SavedTensors, State
 from prefnb.training.identity import LENGTH, START, Lineage, refuse
 from prefnb.training.metrics import storable
@@ -70,6 +71,7 @@ def find(run: Run, wanted: bool | Path, lineage: Lineage) -> tuple[Path, State] 
     opened_from = ranks.from_main(lambda: [checkpoints.glance(Path(path)).get("run") for path in lineage.folders[:1]])
     holds = {*opened_from, *(tuning.identity.run for tuning in lineage.earlier())}
     excused = [*LENGTH] if _may_change_length(run, state) else []
+    excused += state.get("mendable", [])
     if state["run"] in holds and state["format"] > 1 and TABLE not in state["lost"]:
         excused += [START]
     elif state["run"] in opened_from:  # its reference could not be told from the model
@@ -128,13 +130,14 @@ class Checkpointer:
     reference: FixedReference | LiveReference | None
     events: Events
     lineage: Lineage
+    batches: Batches | None = None
 
     def latest(self) -> Path | None:
         """The newest checkpoint of this run."""
         own = partial(checkpoints.checkpoints_of, self.run.output_dir, self.lineage.identity.run)
         return next(iter(ranks.from_main(own)), None)
 
-    def save(self, previous: Path | None, add_model: Callable[[Path], None]) -> None:
+    def save(self, previous: Path | None, add_model: Callable[[Path], None], mendable: Sequence[str] = ()) -> None:
         """Write the checkpoint of this step, after `previous`. `add_model` makes it open as a model."""
         run, loop, engine, reference = self.run, self.loop, self.engine, self.reference
         folder, identity, in_use = (
@@ -156,6 +159,7 @@ class Checkpointer:
             "callbacks": _spelt(self.events.state_dict()),
             "totals": {name: [repr(total), count] for name, (total, count) in loop.meter.totals.items()},
             "latest": loop.meter.latest,
+            "mendable": list(mendable),  # entries of the identity that may change, since the run failed on them
         }
         randoms = enumerate(ranks.from_all(loop.random))
         tensors: dict[str, Iterable[tuple[str, Tensor]]] = {
@@ -163,6 +167,7 @@ class Checkpointer:
             "optimizer": engine.optimizer_state(),
             "random": [(f"{rank}/{kind}", value) for rank, random in randoms for kind, value in random.items()],
             "reference": reference.weights() if isinstance(reference, LiveReference) else [],
+            "batches": self.batches.state_dict().items() if self.batches else [],
         }
 
         def add_files(draft: Path) -> None:
@@ -218,6 +223,8 @@ class Checkpointer:
             self.reference.load_weights(SavedTensors(folder, "reference"))
         self.engine.load_optimizer_state(SavedTensors(folder, "optimizer"))
         self.engine.load_weights(SavedTensors(folder, "weights"))
+        if self.batches:
+            self.batches.load_state_dict(SavedTensors(folder, "batches"))
         random, mine = SavedTensors(folder, "random"), f"{ranks.rank()}/"
         loop.random.update({name.removeprefix(mine): random[name] for name in random if name.startswith(mine)})
         for name in ("step", "consumed_samples", "should_evaluate"):

@@ -90,6 +90,7 @@ class Trainer(TRLInterface, Generic[Config]):
 
     config_class: ClassVar[type[TrainingConfig]] = TrainingConfig
     job: ClassVar[Job] = "score"  # the kind of rows that the method takes: here, any with an answer
+    plans_ahead: ClassVar[bool] = True  # False if a step's examples exist only once the step before it is done
     adapter_dropout: ClassVar[bool] = True  # whether it acts under `disable_dropout`, if there is no reference
 
     @takes_trl_arguments
@@ -204,20 +205,21 @@ class Trainer(TRLInterface, Generic[Config]):
         self.lineage = Lineage(self.model, self.identity, policy.folders(self.ref_model))
         if objective.uses_reference:
             _ = policy.fingerprint  # taken before an engine changes anything
-        first = [] if self.train_data is None else self.batches.after(0)[0]
+        first = [] if self.train_data is None else self.batches.probe()
         self.engine = policy.start(first[:8], partial(own.make if own else make_optimizer, config=args))
         self.engine.scorer.needs = objective.needs
         self.engine.scorer.router_loss = bool(policy.router_weight)
         self.reference: FixedReference | LiveReference | None = None
         if objective.uses_reference:
             models = ReferenceModels(policy, self.engine, lambda: self.ref_model, self.processing_class)
-            self.reference = make_reference(models, live=args.sync_ref_model)
+            self.reference = make_reference(models, live=args.sync_ref_model or not self.plans_ahead)
             self.identity.add({"the reference model": models.given_digest})
         choose_budget(self.engine)
         if first:
             choose_kernels(self.engine, first, self.run.max_steps)
         self.loop = LoopState.seeded(args.seed + self.engine.data_rank, self.engine.device)
         self.checkpointer = Checkpointer(self.run, self.loop, self.engine, self.reference, self.events, self.lineage)
+        self.checkpointer.batches = None if self.train_data is None else self.batches
         self.started = True
 
     # ---- What a method supplies ----
@@ -248,6 +250,14 @@ class Trainer(TRLInterface, Generic[Config]):
     def make_batches(self) -> Batches:
         """The steps over `train_data`."""
         return Batches(self.train_data, self.args)
+
+    def reference_scores(self, examples: Sequence[Tokenized]) -> Tensor | None:
+        """The reference's scores for a step. None if there is no reference, or while it is the policy."""
+        return self.reference.scores(examples, dropout=not self.args.disable_dropout) if self.reference else None
+
+    def method_facts(self) -> dict[str, object]:
+        """What else decides the weights. A resume must have the same, except one that follows a failed batch."""
+        return {}
 
     def prediction_table(self, step: Step) -> pd.DataFrame:
         """What `predict` shows of scored examples."""
@@ -287,8 +297,9 @@ class Trainer(TRLInterface, Generic[Config]):
         """Take one step: a batch, the reference's scores, and an update."""
         run, args, began = self.run, self.args, time.monotonic()
         self.events.on_step_begin(run)
-        batch, samples = self._batch_after(run.consumed_samples)
-        reference = self.reference.scores(batch.examples, dropout=not args.disable_dropout) if self.reference else None
+        with self._saving_on_failure():
+            batch, samples = self._batch_after(run.consumed_samples)
+        reference = self.reference_scores(batch.examples)
         rates = self.learning_rates()
 
         attempts = Attempts(self.engine, self.objective, batch, run.step + 1)  # memory can run out, fp16 overflow
@@ -310,10 +321,12 @@ class Trainer(TRLInterface, Generic[Config]):
 
         run.step += 1
         run.consumed_samples += samples
-        if isinstance(self.reference, LiveReference) and run.step % args.ref_model_sync_steps == 0:
+        syncs = args.sync_ref_model and run.step % args.ref_model_sync_steps == 0
+        if syncs and isinstance(self.reference, LiveReference):
             self.reference.follow(args.ref_model_mixup_alpha)
         self.loop.meter.add(attempts.update, rates[0], time.monotonic() - began)
-        self.loop.count(batch.examples, float(attempts.update.outcome.loss))
+        self.batches.report(attempts.update, self.loop.meter)
+        self.loop.count(self.batches.counted(batch.examples), float(attempts.update.outcome.loss))
         run.should_log |= self._is_due(args.logging_steps) or (args.logging_first_step and run.step == 1)
         run.should_evaluate |= self._is_due(args.eval_steps, args.eval_delay)
         run.should_save |= self._is_due(args.save_steps)
@@ -380,7 +393,7 @@ class Trainer(TRLInterface, Generic[Config]):
 
     def _plan_ahead(self, consumed: int) -> None:
         """Plan the next step while the device works on this one. A bad row in it is reported when its turn comes."""
-        if self.run.step + 1 < self.run.max_steps:
+        if self.plans_ahead and self.run.step + 1 < self.run.max_steps:
             with suppress(DataError):
                 self.loop.ahead = (consumed, *self._batch_after(consumed))
 
@@ -388,20 +401,29 @@ class Trainer(TRLInterface, Generic[Config]):
         self.signals.may_drop = False
         self.events.on_pre_optimizer_step(self.run)
 
-    def _evaluate_in_training(self) -> None:
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A batch or an evaluation that fails must not cost the steps taken. All ranks raise a `DataError` together."""
         try:
-            is_best = self.loop.is_new_best(self.run, self.evaluate())
-        except Exception:  # must not cost the steps taken; but other ranks may not have failed
-            if ranks.world_size() == 1 and self.loop.saved != self.run.step:
-                self._save_checkpoint()
+            yield
+        except Exception as error:
+            mendable = list(self.method_facts())  # the user may have to change these in order to go on
+            together = ranks.world_size() == 1 or isinstance(error, DataError)
+            if together and self.run.step and (mendable or self.loop.saved != self.run.step):
+                self._save_checkpoint(mendable)
+                notify(f"step {self.run.step} is saved in {self.run.output_dir}; resume_from_checkpoint=True goes on")
             raise
+
+    def _evaluate_in_training(self) -> None:
+        with self._saving_on_failure():
+            is_best = self.loop.is_new_best(self.run, self.evaluate())
         self.run.should_save |= is_best
         self.loop.evaluated, self.loop.saved = self.run.step, 0
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, mendable: Sequence[str] = ()) -> None:
         previous = self.checkpointer.latest()
         add_model = self.policy.describe(self.engine, self.processing_class, self._card_facts(), previous)
-        self.checkpointer.save(previous, add_model)
+        self.checkpointer.save(previous, add_model, mendable)
 
     def _load_best(self) -> None:
         if self.loop.best_step not in (None, self.run.step):
@@ -470,7 +492,7 @@ class Trainer(TRLInterface, Generic[Config]):
     def reference_pass(self) -> None:
         """Score ahead all that training will ask the reference for."""
         self.start()
-        if self.reference:
+        if isinstance(self.reference, FixedReference):
             steps = min(self.run.max_steps, self.batches.steps_per_epoch)
             sets = [first_examples(data, self.args.max_eval_samples) for data in by_prefix(self.eval_data).values()]
             parts = [part for examples in sets for part in self._parts(examples)]
@@ -733,7 +755,7 @@ class Trainer(TRLInterface, Generic[Config]):
         if self.reads_columns:
             training["the columns of the training data"] = _columns_fingerprint(self.train_data)
             evaluation["the columns of the evaluation data"] = for_each_set(_columns_fingerprint, self.eval_data)
-        return training, evaluation
+        return training | self.method_facts(), evaluation
 
     def _card_facts(self) -> dict[str, object]:
         return {

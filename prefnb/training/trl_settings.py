@@ -120,6 +120,69 @@ def _assistant_only(value: bool, given: Given) -> Given:
     return {"completion_only_loss": True if value else None}
 
 
+def _prompts_per_step(given: Given, group: int) -> int:
+    """In GRPO and RLOO, TRL's batches count answers, and `global_batch_size` counts prompts."""
+    group = given.get("num_generations", group)
+    if type(group) is not int or group < 1:
+        raise ConfigError("num_generations must be a whole number of at least 2.")
+    if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.keys():
+        return int(given.get("global_batch_size") or max(1, 8 // group))
+    answers = device_batch(given) * given.get("gradient_accumulation_steps", 1)
+    if answers % group:
+        raise ConfigError(
+            f"A step would have {answers} answers, which is no multiple of num_generations={group}. "
+            "Set global_batch_size, the prompts in a step; micro_batch_tokens bounds the memory."
+        )
+    return int(answers // group)
+
+
+def _updates_per_generation(given: Given, group: int) -> int:
+    size, batches = given.get("generation_batch_size"), given.get("steps_per_generation")
+    if size is None and batches is None:
+        return int(given.get("updates_per_generation", 1))
+    if size is not None and batches is not None:
+        raise ConfigError("Give only one of generation_batch_size and steps_per_generation.")
+    wanted, step = batches, given.get("gradient_accumulation_steps", 1)
+    if size is not None:
+        wanted, step = size, _prompts_per_step(given, group) * given.get("num_generations", group)
+    if type(wanted) is not int or wanted < 1:
+        raise ConfigError("It must be a whole number of at least 1.")
+    if wanted % step and (step % wanted or given.get("num_iterations", 1) != 1):
+        raise ConfigError(f"A generation must feed whole updates, so it must be a multiple of {step}.")
+    return max(1, int(wanted // step))  # one that is a part of an update is sampled with the rest
+
+
+def _on_policy_batches(group: int) -> dict[str, Field]:
+    """The fields that size the steps and generations of a method whose `num_generations` defaults to `group`."""
+
+    def step(value: int, given: Given) -> Given:
+        return {"global_batch_size": _prompts_per_step(given, group)}
+
+    def generation(value: int | None, given: Given) -> Given:
+        return {} if value is None else {"updates_per_generation": _updates_per_generation(given, group)}
+
+    def drop_last(value: bool, given: Given) -> Given:
+        prompts = _prompts_per_step(given, group) * _updates_per_generation(given, group)
+        return {"epoch_multiple_of": prompts} if value else {}
+
+    product = "that product counts answers, so `global_batch_size` is it over `num_generations`"
+    return {
+        "per_device_train_batch_size": acts(8, product, step),
+        "gradient_accumulation_steps": acts(1, product, step),
+        "steps_per_generation": acts(None, "`updates_per_generation`", generation),
+        "generation_batch_size": acts(None, "`updates_per_generation`", generation),
+        "dataloader_drop_last": acts(False, "`epoch_multiple_of`", drop_last),
+    }
+
+
+def _generation_kwargs(value: Given | None, given: Given) -> Given:
+    names = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+    names["max_new_tokens"] = names["max_tokens"] = "max_completion_length"
+    if not isinstance(value or {}, Mapping) or (value or {}).keys() - names.keys():
+        raise ConfigError(f"It can hold only {', '.join(names)}. For other ways to sample, pass a rollout_func.")
+    return {names[name]: setting for name, setting in (value or {}).items()}
+
+
 def _turns_on(name: str) -> Callable[[Any, Given], Given]:
     return lambda value, given: {name: True} if value else {}
 
@@ -226,6 +289,31 @@ _TEMPLATE = {"chat_template_path": acts(None, "`chat_template`, if it is a file"
 _REFERENCE = accepted(
     "the reference is always computed ahead", precompute_ref_log_probs=False, precompute_ref_batch_size=None
 )
+_ON_POLICY = {
+    "shuffle_dataset": acts(True, "`shuffle`", lambda value, given: {"shuffle": bool(value)}),
+    "generation_kwargs": acts(None, "the sampling settings that it names", _generation_kwargs),
+    **accepted(
+        "prefnb's sampler does the work",
+        cache_implementation=None,
+        use_transformers_continuous_batching=False,
+        transformers_continuous_batching_config=None,
+        use_transformers_paged=False,
+        ds3_gather_for_generation=True,
+    ),
+    **accepted(
+        "vLLM runs only as a server that you start",
+        vllm_model_impl="vllm",
+        vllm_enable_sleep_mode=False,
+        vllm_group_port=51216,
+        vllm_gpu_memory_utilization=0.3,
+        vllm_max_model_length=None,
+        vllm_tensor_parallel_size=1,
+    ),
+    **accepted("it only says what is shown or gathered", log_multimodal=True, log_unique_prompts=False),
+    **refused(
+        "Reward the format with prefnb.MatchesFormat, or pass a rollout_func.", vllm_structured_outputs_regex=None
+    ),
+}
 BY_METHOD: dict[str, dict[str, Field]] = {
     "sft": {
         "truncation_mode": choice(
@@ -249,6 +337,19 @@ BY_METHOD: dict[str, dict[str, Field]] = {
         **_REFERENCE,
     },
     "kto": _REFERENCE,
+    "grpo": {
+        **_on_policy_batches(8),
+        **_ON_POLICY,
+        "vllm_importance_sampling_cap": acts(
+            None,
+            "`vllm_importance_sampling_clip_max`",
+            lambda value, given: {} if value is None else {"vllm_importance_sampling_clip_max": value},
+        ),
+        **refused("Leave it out, or train with bf16=False to have the head in fp32.", cast_lm_head_to_fp32=False),
+        **refused("Call tools in a rollout_func, which then sets the limit.", max_tool_calling_iterations=None),
+        **refused("log_completions=True writes completions.jsonl; upload that.", log_completions_hub_repo=None),
+    },
+    "rloo": {**_on_policy_batches(2), **_ON_POLICY},
     "reward": _TEMPLATE,
 }
 

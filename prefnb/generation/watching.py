@@ -80,8 +80,8 @@ class Stalled(_GenerationCallback):
         self.groups += len(total)
         if self._persists(run, "tied", bool(is_tied(total).all()), len(total)):
             notify(
-                f"all the answers to a prompt got the same reward, in {self.streaks['tied']} groups out of the last "
-                f"{self.streaks['tied']}, so the rewards teach nothing. Read some answers (log_completions=True). "
+                f"all the answers to a prompt got the same reward, in each of the last {self.streaks['tied']} "
+                "groups, so the rewards teach nothing. Read some answers (log_completions=True). "
                 "Partial credit, other prompts, a higher temperature or more num_generations may tell them apart"
             )
         if self._persists(run, "cut", not any(rollout.finished for rollout in generation.rollouts), len(total)):

@@ -10,6 +10,7 @@ from datetime import datetime
 
 import pytest
 from chats import check_template, marker_tokenizer, stock_templates
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from prefnb.data.config import DataConfig, SupervisedDataConfig
@@ -553,3 +554,31 @@ def test_sharegpt_tool_chats_work_with_or_without_a_tool_role(name):
     [tokens] = prepare(rows, tokenizer, DataConfig(max_length=None), job="sft")
     assert set(re.findall(r"[A-Z]{4,}\d", "".join(scored_text(tokenizer, tokens)))) == {"CALL1", "REPLY3"}
     assert "RESULT2" in tokenizer.decode(tokens.answers[-1])
+
+
+@pytest.mark.parametrize("style", ["causal", "bert", "chat"])
+def test_a_reward_model_reads_what_transformers_would_give_it(style, caplog):
+    tokenizer = tiny_tokenizer()
+    if style == "bert":
+        tokenizer.add_special_tokens({"cls_token": "[CLS]", "sep_token": "[SEP]"})
+        ids = [("[CLS]", tokenizer.cls_token_id), ("[SEP]", tokenizer.sep_token_id)]
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing("[CLS] $A [SEP]", special_tokens=ids)
+        tokenizer.eos_token = None
+    tokenizer.chat_template = CHATML.replace("assistant\n", "assistant\n<think>")
+    prompt, answers = "The sky is ", ["blue. " * 20, "green."]
+    if style == "chat":
+        prompt, answers = [says("user", prompt)], [[says("assistant", answer)] for answer in answers]
+        expected = [tokenizer.apply_chat_template(prompt + answer, return_dict=False) for answer in answers]
+    else:
+        expected = [tokenizer.encode(prompt + answer + (tokenizer.eos_token or "")) for answer in answers]
+    rows = [{"prompt": prompt, "chosen": answers[0], "rejected": answers[1], "margin": 2}]
+    [tokens] = prepare(rows, tokenizer, DataConfig(), job="reward")
+    assert [tokens.sequence(at).ids.tolist() for at in (0, 1)] == expected
+    assert tokens.column("margin") == 2 and not caplog.messages
+    whole = {"messages": prompt + answers[0]} if style == "chat" else {"text": prompt + answers[0]}
+    assert prepare([whole], tokenizer, DataConfig(), job="rate")[0].sequence().ids.tolist() == expected[0]
+
+    [cut] = prepare(rows, tokenizer, DataConfig(max_length=40), job="reward")
+    closing = 2 if style == "chat" else 1
+    assert cut.sequence(0).ids.tolist() == expected[0][: 40 - closing] + expected[0][-closing:]
+    assert cut.sequence(1).ids.tolist() == expected[1] and "cut to 40" in caplog.text

@@ -90,6 +90,11 @@ class ChatTemplate:
         return [self.as_text(item) for item in value] if isinstance(value, list) else value
 
     @cached_property
+    def ending(self) -> str:
+        """What it writes after the text of a chat's last turn."""
+        return self.probe(ASK, turn("assistant", SENTINEL)).partition(SENTINEL)[2]
+
+    @cached_property
     def is_dated(self) -> bool:
         """Whether what it writes depends on the day."""
         if not self.reads("strftime_now"):
@@ -281,7 +286,8 @@ class MessageAdapter:
         if message["role"] != "assistant" or not isinstance(content, str):
             return message
         bare = self.encoder.without_end(content)
-        return {**message, "content": bare} if bare != content and self._closes_turns else message
+        is_doubled = bare != content and self.encoder.any_special.search(self.template.ending)
+        return {**message, "content": bare} if is_doubled else message
 
     def _call(self, message: Message, findings: Counter[str]) -> Message:
         form, remark = self._tool_form.convert, message.get("content") or ""
@@ -346,11 +352,6 @@ class MessageAdapter:
     def _drops_text(self) -> bool:
         one, other = (self.template.probe(ASK, turn("assistant", text)) for text in ("B", "B B"))
         return bool(one) and one == other
-
-    @cached_property
-    def _closes_turns(self) -> bool:
-        ending = self.template.probe(ASK, turn("assistant", SENTINEL)).partition(SENTINEL)[2]
-        return bool(self.encoder.any_special.search(ending))
 
     @cached_property
     def _writes_tools(self) -> bool:
@@ -501,24 +502,21 @@ class TurnFinder:
         return Turn(seen, _after_prompt(seen, added))
 
     @cached_property
-    def _ending(self) -> str:
-        """What the template writes after the text of a chat's last turn."""
-        return self.template.probe(ASK, turn("assistant", SENTINEL)).partition(SENTINEL)[2]
-
-    @cached_property
     def _next_header(self) -> str:
         """The assistant's header, if the template ends every rendering with it."""
-        closer = self.template.added.search(self._ending)
-        rest = self._ending[closer.end() :].lstrip("\n") if closer else ""
+        closer = self.template.added.search(self.template.ending)
+        rest = self.template.ending[closer.end() :].lstrip("\n") if closer else ""
         return rest if rest.strip() and self.template.probe(ASK, to_answer=True).endswith(rest) else ""
 
     @cached_property
     def _stops(self) -> list[str]:
         """What ends a turn that the template leaves open: before the user speaks, and before a tool's result."""
-        if self._ending.strip():
+        if self.template.ending.strip():
             return ["", ""]
         chats = ([ASK, turn("assistant", SENTINEL), turn(role, "C")] for role in ("user", "tool"))
-        following = (self.template.probe(*chat).partition(SENTINEL)[2].removeprefix(self._ending) for chat in chats)
+        following = (
+            self.template.probe(*chat).partition(SENTINEL)[2].removeprefix(self.template.ending) for chat in chats
+        )
         user, tool = (marker[0] if marker else "" for marker in map(self.template.added.match, following))
         return [user, tool or user]
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
+from itertools import chain
 from typing import Any, TypeVar
 
 from prefnb.data.examples import Content, Message
@@ -277,6 +278,8 @@ class Record:
 
     def maybe(self, name: str, read: Callable[[Any], T]) -> T | None:
         """Like `get`, but None if the field is missing or empty."""
+        if name not in self.columns:
+            return None
         value = self.value(name)
         return None if value is None or value == "" or value != value else self.get(name, read)  # NaN != NaN
 
@@ -386,7 +389,7 @@ _EXCHANGE = {"input": "user", "prompt": "user", "query": "user", "output": "assi
 
 def _as_turns(value: object) -> list[Message]:
     """A message, or an exchange such as {"human": ..., "assistant": ...}."""
-    if isinstance(value, dict) and not is_turn(value):
+    if isinstance(value, dict) and "role" not in value and not is_turn(value):
         roles = {key: role_of(_EXCHANGE.get(key, str(key))) for key in value}
         said = {roles[key]: text for key, text in value.items()}
         if said.keys() - {"system"} == {"user", "assistant"} and len(said) == len(value):
@@ -397,13 +400,13 @@ def _as_turns(value: object) -> list[Message]:
 
 def as_messages(value: object) -> list[Message]:
     """A list of messages, from a list, one message, or JSON text."""
-    value = decoded(value)
-    if isinstance(value, dict) and not is_turn(value):
-        value = value.get("messages", value)
-    turns = as_list(_one_or_many(value), _as_turns, "turn")
+    if not isinstance(value, list):
+        value = decoded(value)
+        value = _one_or_many(value.get("messages", value) if isinstance(value, dict) and not is_turn(value) else value)
+    turns = as_list(value, _as_turns, "turn")
     if not turns:
         raise BadValue("has no turns")
-    return [message for messages in turns for message in messages]
+    return list(chain.from_iterable(turns))
 
 
 def as_system(value: object) -> str:

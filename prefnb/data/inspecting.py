@@ -112,6 +112,7 @@ class Inspection:
 # %% ../../nbs/data/16_inspecting.ipynb #c10
 _JOB_OF: dict[str, Job] = {"preference": "dpo", "unpaired": "kto", "choice": "choice", "prompt": "test"}
 _CONFIG_OF = {"sft": SupervisedDataConfig, "test": SupervisedDataConfig, "dpo": PreferenceDataConfig}
+_CONFIG_OF["reward"] = PreferenceDataConfig
 
 
 def _job_for(source: Source, split: str | None, settings: dict[str, Any]) -> Job:

@@ -42,7 +42,8 @@ from prefnb.disk import atomic, disk_errors, locked, private_folder
 from prefnb.errors import ConfigError, DataError, notify
 
 # %% ../../nbs/data/12_preparing.ipynb #c05
-Job = Literal["sft", "dpo", "kto", "choice", "score", "test"]
+Job = Literal["sft", "dpo", "kto", "choice", "score", "test", "reward", "rate", "grpo", "rloo"]
+_SAME_ROWS: dict[Job, Job] = {"reward": "dpo", "rate": "score", "grpo": "test", "rloo": "test"}
 _NEEDS = {
     "sft": "an answer to imitate",
     "dpo": "a chosen and a rejected answer, or a ranked list",
@@ -56,7 +57,7 @@ _TRAINERS |= dict.fromkeys(["completion", "conversation", "text"], "SFT")
 # %% ../../nbs/data/12_preparing.ipynb #c07
 def for_job(example: Example, job: Job) -> tuple[list[Example], str | None]:
     """The examples that `job` gets from a row, and the name of the finding if that is not the row itself."""
-    kind = example.kind
+    kind, asked_by, job = example.kind, job, _SAME_ROWS.get(job, job)
     if kind == "preference" and not example.pairs and job in ("sft", "dpo", "kto", "test"):
         return [], "tied"
     if (job == "score" and example.answers) or (job, kind) in _AS_IT_IS:
@@ -75,7 +76,7 @@ def for_job(example: Example, job: Job) -> tuple[list[Example], str | None]:
     advice = f" {_TRAINERS[kind]}Trainer takes it." if kind in _TRAINERS else ""
     if kind == "choice" and example.label is None:
         advice = " It has no label."
-    raise DataError(f"{example.origin}: {job} needs {_NEEDS.get(job, 'a prompt')}, and this is {what}.{advice}")
+    raise DataError(f"{example.origin}: {asked_by} needs {_NEEDS.get(job, 'a prompt')}, and this is {what}.{advice}")
 
 
 _AS_IT_IS = {
@@ -158,11 +159,14 @@ def captured_notices(remarks: list[str]) -> Iterator[None]:
 
 
 def _read(
-    part: DataSplit, config: DataConfig, report: Report, questions: Questions, contents: "hashlib._Hash"
+    part: DataSplit, task: "_RowTokenizer", report: Report, questions: Questions, contents: "hashlib._Hash"
 ) -> Iterator[tuple[int, Example]]:
     """The numbered examples of `part`. Each is entered in `report`, `questions` and the digest `contents`."""
-    template = getattr(config, "prompt_template", None)
-    reading = iter_examples(part, prompt_template=template, **read_options(config))
+    config = task.tokenize.config
+    template, options = getattr(config, "prompt_template", None), read_options(config)
+    if task.job == "reward":  # its loss reads this column, so it is not reported as unused
+        options["columns"] = {"margin": None, **(config.columns or {})}
+    reading = iter_examples(part, prompt_template=template, **options)
     if config.truncation_field not in (None, "prompt", "answer") and not template and "NeMo" not in reading.layout:
         raise ConfigError(f'{reading.name} has no {config.truncation_field!r} to cut. Say "prompt" or "answer".')
     seen: set[bytes] = set()
@@ -206,6 +210,8 @@ class _RowTokenizer:
                 found["cut_tokens"] = lost
             if self.job not in ("sft", "dpo", "kto"):
                 del found["plain"]
+            if self.job in ("reward", "rate"):
+                del found["unended"]
             was_cut = found["cut"] and config.on_long_row == "cut"
             if finding == "unpaired" and was_cut and np.array_equal(done[0].answers[0], done[1].answers[0]):
                 done = self._halves(example, row)
@@ -357,7 +363,7 @@ def _fill(part: DataSplit, task: _RowTokenizer, key: str, folder: Path) -> None:
     report = Report(name=part.name, files=[*map(str, part.files)], limit=task.tokenize.limit)
     questions, contents = Questions(), hashlib.sha256()
     with captured_notices(report.remarks):
-        examples = _read(part, task.tokenize.config, report, questions, contents)
+        examples = _read(part, task, report, questions, contents)
         fingerprints = write_examples(folder, _tokenized(task, examples, report))
     if report.counts.get("chat") and task.tokenize.uncut.template.is_dated:
         fingerprints["tokens"] = fingerprints["fingerprint"]
@@ -411,7 +417,14 @@ def prepare(
     `day` is the date that a chat template writes, if that is not to be today's.
     """
     part = open_split(reusable(source), split)
-    tokenize = ExampleTokenizer(tokenizer, config, encoder_decoder=encoder_decoder, context=context, day=day)
+    tokenize = ExampleTokenizer(
+        tokenizer,
+        config,
+        encoder_decoder=encoder_decoder,
+        context=context,
+        day=day,
+        classifier=job in ("reward", "rate"),
+    )
     task = _RowTokenizer(tokenize, job, room)
     key = _key(part, task) + (f"-{day:%Y%m%d}" if day else "")
     if folder:

@@ -162,6 +162,8 @@ def _as_document(value: object) -> dict[str, Any]:
 
 def _variables(record: Record) -> dict[str, Any] | None:
     """What the row itself has to tell the chat template."""
+    if "chat_template_kwargs" not in record.columns and "documents" not in record.columns:
+        return None
     variables = record.maybe("chat_template_kwargs", _as_variables) or {}
     documents = record.value("documents")
     if isinstance(documents, str) and documents.strip() and not documents.lstrip().startswith("["):

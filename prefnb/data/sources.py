@@ -127,7 +127,7 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 
 # %% ../../nbs/data/01_sources.ipynb #c17
 _GUESSED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-_DOUBTFUL = re.compile(r"[\0\ufffd]|(?<=[A-Za-z])[\u0180-\u07ff]")  # the latter: "weiß…" in Windows-1252 is valid UTF-8
+_DOUBTFUL = re.compile(r"[\0\ufffd\u0180-\u07ff](?:(?<=[\0\ufffd])|(?<=[A-Za-z].))")  # "weiß…" in cp1252 is valid UTF-8
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -194,7 +194,9 @@ def _after_filler(text: str, start: int = 0) -> int:
 
 def is_turn(value: object) -> bool:
     """Whether `value` is a dict with a role, under any of its spellings."""
-    return isinstance(value, dict) and not {"role", "from", "speaker"}.isdisjoint(map(plain_name, map(str, value)))
+    if not isinstance(value, dict):
+        return False
+    return "role" in value or not {"role", "from", "speaker"}.isdisjoint(map(plain_name, map(str, value)))
 
 
 def as_fields(value: object) -> object:
@@ -453,7 +455,7 @@ def _csv_records(text: TextIO, name: str, header: _Header, *, spaced: bool, unqu
         if doubtful and len(widths) > 1 and set(widths) == {width} and width > 1:
             problem = f"these are {len(widths)} rows with stray quotation marks, or one row with a quoted cell"
             raise DataError(f"{origin}: {problem}. Save the table as CSV or as a workbook, which tell.")
-        yield DataError(f"{origin}: {NOT_TEXT}.") if any(map(is_damaged, cells)) else (origin, cells)
+        yield DataError(f"{origin}: {NOT_TEXT}.") if is_damaged("".join(cells)) else (origin, cells)
 
 # %% ../../nbs/data/01_sources.ipynb #c42
 def _columns_of(cells: Sequence[object], origin: str) -> list[str]:
@@ -468,7 +470,7 @@ def _columns_of(cells: Sequence[object], origin: str) -> list[str]:
 
 def _is_header(cells: Sequence[object], header: Collection[str], known: Collection[str]) -> bool:
     """Whether a record is the header of another table. `header` has the plain names of this one."""
-    if any(len(str(cell)) > 100 for cell in cells):
+    if max(map(len, map(str, cells))) > 100:
         return False
     filled = [plain_name(str(cell)).strip('"') for cell in cells if str(cell).strip()]
     names, shared = set(filled), set(filled).intersection(header)
@@ -490,14 +492,14 @@ def _table_rows(records: _Records, known: Collection[str], separator: str = "") 
             yield record
             continue
         origin, cells = record
-        if not any(str(cell).strip() for cell in cells) or (len(columns) > 1 and cells == ["```"]):
+        if not "".join(map(str, cells)).strip() or (len(columns) > 1 and cells == ["```"]):
             continue
         if not columns:
             columns = _columns_of(cells, origin)
             spelled = {plain_name(column): column for column in columns if not re.fullmatch(r"column \d+", column)}
         elif _is_header(cells, spelled, known):
             columns = [spelled.get(plain_name(column), column) for column in _columns_of(cells, origin)]
-        elif any(str(cell).strip() for cell in cells[len(columns) :]):
+        elif "".join(map(str, cells[len(columns) :])).strip():
             cure = f"Put a text that holds {separator!r} in double quotes" if separator else "Give each column a name"
             yield DataError(f"{origin}: the row has {len(cells)} cells, but the header names {len(columns)}. {cure}.")
         else:

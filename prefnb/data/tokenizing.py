@@ -259,6 +259,44 @@ class _UncutTokenizer:
         return ids
 
 # %% ../../nbs/data/10_tokenizing.ipynb #c21
+class _UncutForClassifier(_UncutTokenizer):
+    """An example's tokens as a sequence classifier reads them."""
+
+    def closing(self, example: Example) -> Ids:
+        """The tokens that end every sequence."""
+        encoder = self.encoder
+        if isinstance(example.prompt, TokenIds):
+            return np.zeros(0, np.int32)
+        if isinstance(example.prompt, list):
+            return encoder.bare(self.template.ending, after="\n")
+        end = [encoder.eos] if encoder.eos is not None and self.config.add_eos else []
+        return np.array(end + encoder.after, np.int32)
+
+    def _text(self, example: Example) -> Iterator[ScoredSequence]:
+        texts = (str(example.prompt) + self.encoder.without_end(str(answer)) for answer in example.answers)
+        return self._split(example, (np.append(self.encoder.text(text), self.closing(example)) for text in texts))
+
+    def _chat(self, example: Example, findings: Counter[str], limit: int | None) -> Iterator[ScoredSequence]:
+        chats = (messages_of(example.prompt) + messages_of(answer) for answer in example.answers)
+        return self._split(example, (self.template.ids(self.template(chat, _variables(example))) for chat in chats))
+
+    def _split(self, example: Example, sequences: Iterable[Ids]) -> Iterator[ScoredSequence]:
+        prompt = self.prompt(example) if example.prompt else np.zeros(0, np.int32)
+        for ids in sequences:
+            seam = min(max(common_length(prompt, ids), 1), len(ids) - 1)
+            yield ScoredSequence(ids, np.arange(len(ids)) >= seam)
+
+
+def _closed(tokens: Tokenized, closing: Ids) -> Tokenized:
+    """`tokens`, with every answer ending in `closing`."""
+    answers, masks = [], []
+    for ids, scored in zip(tokens.answers, tokens.scored, strict=True):
+        present = max(n for n in range(len(closing) + 1) if not n or np.array_equal(ids[-n:], closing[:n]))
+        answers.append(np.append(ids, closing[present:]))
+        masks.append(np.append(scored, np.ones(len(closing) - present, bool)))
+    return replace(tokens, answers=tuple(answers), scored=tuple(masks))
+
+# %% ../../nbs/data/10_tokenizing.ipynb #c23
 def _texts(content: Content) -> Iterator[str]:
     """What the user wrote, without the template's share."""
     if isinstance(content, str):
@@ -287,7 +325,7 @@ def _oddities(encoder: TextEncoder, example: Example, tokens: Tokenized, was_cut
         "unended": should_end and any(encoder.special_ids.isdisjoint(ids[-3:].tolist()) for ids in tokens.answers),
     }
 
-# %% ../../nbs/data/10_tokenizing.ipynb #c23
+# %% ../../nbs/data/10_tokenizing.ipynb #c25
 class ExampleTokenizer:
     """Examples to tokens, for one tokenizer and one set of settings."""
 
@@ -299,6 +337,7 @@ class ExampleTokenizer:
         encoder_decoder: bool = False,
         context: int | None = None,
         day: datetime | None = None,
+        classifier: bool = False,
     ) -> None:
         self.config, self.encoder_decoder, self.context = config, encoder_decoder, context
         self.limit = length_limit(config, context)
@@ -306,7 +345,7 @@ class ExampleTokenizer:
         self.slices = {"keep_start": "right", "keep_end": "left"}.get(config.on_long_row)  # the side that is lost
         if encoder_decoder and self.everything:
             raise ConfigError("completion_only_loss=False needs a causal model: an encoder predicts no tokens.")
-        self.uncut = _UncutTokenizer(tokenizer, config, encoder_decoder, day)
+        self.uncut = (_UncutForClassifier if classifier else _UncutTokenizer)(tokenizer, config, encoder_decoder, day)
         self.adapt = MessageAdapter(self.uncut.template)
         field, side = config.truncation_field, config.truncation_side
         cuts_answer = field == "answer" or (field is not None and [field] == template_fields(config)[-1:])
@@ -378,6 +417,9 @@ class ExampleTokenizer:
             raise TooLong(f"it has {length} tokens, and the limit is {self.limit}{cure} on_long_row='cut'.")
         if self.slices and longest and not (self.encoder_decoder or room):
             cut = _sliced(tokens, self.limit, self.slices, separate=example.kind != "conversation")
+        elif isinstance(self.uncut, _UncutForClassifier):
+            closing = self.uncut.closing(example)[-(self.limit // 2) :]
+            cut = _closed(self._cut(example, tokens, max(self.limit - len(closing), 2), room), closing)
         else:
             cut = self._cut(example, tokens, self.limit, room)
         cut_prompt = len(cut.prompt) < len(prompt)

@@ -10,6 +10,7 @@ import csv
 import html
 import io
 import json
+import math
 import numbers
 import os
 import re
@@ -17,12 +18,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import NormalDist
+from typing import TYPE_CHECKING, NamedTuple
 
 from prefnb import disk
+from prefnb.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import ArrayLike
 
 Colour = tuple[int, int, int]
 
@@ -201,3 +205,28 @@ def save_table(frame: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
     elif not target.exists() or target.read_bytes() != content:
         disk.set_aside([target] if target.exists() else [], target.parent)
         disk.write_file(target, content)
+
+# %% ../nbs/05_display.ipynb #c24
+class Interval(NamedTuple):
+    accuracy: float
+    low: float
+    high: float
+    size: int
+
+
+def interval(right: "ArrayLike", groups: "ArrayLike | None" = None) -> Interval:
+    """Wilson's 95% interval for verdicts that are true or false. Those of one group are correlated."""
+    import numpy as np
+
+    right = np.asarray(right)
+    if right.ndim != 1 or not len(right) or not np.isin(right, (0, 1)).all():
+        raise DataError("An accuracy needs a list of verdicts, each true or false, and at least one.")
+    right = right.astype(float)
+    p, n, z = float(right.mean()), float(len(right)), NormalDist().inv_cdf(0.975)
+    if groups is not None:
+        errors = np.bincount(np.unique(groups, return_inverse=True)[1], right - p)
+        variance = float((errors**2).sum()) / n**2
+        n = len(errors) if p in (0, 1) else min(max(p * (1 - p) / (variance or 1e-300), len(errors)), n)
+    middle, half = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
+    low, high = ((middle + sign * half) / (1 + z**2 / n) for sign in (-1, 1))
+    return Interval(p, min(max(low, 0.0), p), max(min(high, 1.0), p), len(right))

@@ -179,8 +179,3 @@ def settings(cls: type[T]) -> type[T]:
     for name, method in methods.items():
         setattr(cls, name, method)
     return dataclasses.dataclass(kw_only=True)(cls)
-
-# %% ../nbs/01_settings.ipynb #c13
-@settings
-class Settings:
-    """Base of the configs that do not use `@settings` yet."""

@@ -12,11 +12,10 @@ from matplotlib.figure import Figure
 
 import prefnb
 from prefnb import views
-from prefnb.display import render
+from prefnb.display import interval, render
 from prefnb.scoring.batching import plan
 from prefnb.testing import tiny_model, tiny_tokenizer
 from prefnb.views.examples import pieces_of
-from prefnb.views.predictions import interval
 
 MARKUP = '</td><img src=x onerror="f()"> $5 &amp; $6 天空\x1b[2J'
 ROWS = [{"prompt": f"{MARKUP} {n}?", "chosen": f" Yes {MARKUP}", "rejected": f" No {MARKUP}"} for n in range(4)]
@@ -146,13 +145,14 @@ def test_every_job_can_be_looked_at(tmp_path):
 
 
 def test_plots_take_and_return_axes(dpo):
-    axes, figures = Figure().subplots(1, 8), plt.get_fignums()
+    axes, figures = Figure().subplots(1, 10), plt.get_fignums()
     assert views.plot_history(dpo.args.output_dir, axes=axes[:3]) == list(axes[:3])
     assert views.plot_runs({"_a $\\b$": dpo}, "loss", axes[3:4]) == [axes[3]]
     assert views.plot_metric(dpo.history, ["rewards/chosen", "rewards/rejected"], axes[4]) is axes[4]
     assert views.plot_margins(dpo, axes[5]) is axes[5]
     assert views.plot_accuracy({"$\\b$": dpo}, axes[6]) is axes[6]
     assert views.plot_lengths(dpo.train_data, axes[7]) is axes[7]
+    assert views.plot_calibration(dpo, axes[8]) is axes[8] and views.plot_reward_by_length(dpo, axes[9]) is axes[9]
     axes[0].figure.draw_without_rendering()
     assert plt.get_fignums() == figures
     assert list(axes[0].lines[0].get_ydata()) == dpo.history.loss.dropna().tolist()

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from prefnb.views.examples import show_examples as show_examples
     from prefnb.views.examples import show_tokens as show_tokens
     from prefnb.views.predictions import plot_accuracy as plot_accuracy
+    from prefnb.views.predictions import plot_calibration as plot_calibration
     from prefnb.views.predictions import plot_margins as plot_margins
+    from prefnb.views.predictions import plot_reward_by_length as plot_reward_by_length
     from prefnb.views.predictions import show_accuracy as show_accuracy
     from prefnb.views.predictions import show_token_rewards as show_token_rewards
     from prefnb.views.predictions import show_worst_pairs as show_worst_pairs

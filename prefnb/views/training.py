@@ -128,9 +128,9 @@ def plot_metric(history: History, names: str | Sequence[str] = "loss", ax: "Axes
     return _finish(ax, ", ".join(names))
 
 # %% ../../nbs/views/03_training.ipynb #c14
-_MAIN = ["loss", "rewards/margins", "rewards/accuracies", "accuracy", "mean_token_accuracy", "rewards/chosen"]
+_MAIN = ["loss", "rewards/margins", "rewards/accuracies", "accuracy", "margin", "mean_token_accuracy", "rewards/chosen"]
 _BUILT_IN = re.compile(
-    r"(rewards|logps|logits|accuracy)/.*|accuracy_median|mean_token_accuracy|perplexity|num_tokens|score_(gt|cand)"
+    r"(rewards|logps|logits|accuracy|length)/.*|accuracy_(median|low|high)|mean_token_accuracy|perplexity|num_tokens|score_(gt|cand)"
 )
 
 

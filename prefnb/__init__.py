@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from prefnb.methods.dpo import DPOTrainer as DPOTrainer
     from prefnb.methods.kto import KTOConfig as KTOConfig
     from prefnb.methods.kto import KTOTrainer as KTOTrainer
+    from prefnb.methods.sampling import sample as sample
     from prefnb.methods.scoring import score as score
     from prefnb.methods.sft import SFTConfig as SFTConfig
     from prefnb.methods.sft import SFTTrainer as SFTTrainer

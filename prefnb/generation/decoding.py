@@ -10,7 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from prefnb.data.examples import Ids
 from prefnb.distributed import devices
 from prefnb.generation.cache import Cache, Decode, Layout, Prefill, one_token_patches
-from prefnb.generation.drawing import Completion, Draws, SamplingSettings
+from prefnb.generation.drawing import Completion, Draws
 from prefnb.scoring.accelerators import upload, upload_all
 from prefnb.scoring.attention import tree_attention
 from prefnb.scoring.cpu import product
@@ -144,17 +144,19 @@ class Budget:
     most_slots: int
     state_tokens: int = 0  # a slot's convolution and recurrent states take the memory of so many tokens
 
+    def halved(self) -> "Budget":
+        """Half of this budget."""
+        cache, prefill, slots = (max(1, n // 2) for n in (self.cache_tokens, self.prefill_tokens, self.most_slots))
+        return Budget(cache, prefill, slots, self.state_tokens)
+
 
 def layout_for(prompts: Sequence[Prompt], budget: Budget) -> Layout:
     """The largest useful layout within `budget`. Every stem has at least one token."""
     lengths, counts = [len(prompt.ids) for prompt in prompts], [len(prompt.keys) for prompt in prompts]
     trunk = min(min(lengths) - 1, *(common_length(prompts[0].ids, prompt.ids) for prompt in prompts))
     stem, answer = max(lengths) - trunk, max(prompt.limit for prompt in prompts)
-    room, per_stem, per_slot = (
-        budget.cache_tokens - trunk - budget.state_tokens,
-        stem + budget.state_tokens,
-        answer + budget.state_tokens,
-    )
+    room = budget.cache_tokens - trunk - budget.state_tokens
+    per_stem, per_slot = stem + budget.state_tokens, answer + budget.state_tokens
     wanted = min(max(counts), 2 * -(-sum(counts) // len(counts)))  # one prompt with many answers must not idle the rest
     width = max(1, min(wanted, budget.most_slots, (room - per_stem) // per_slot))
     groups = max(1, min(len(prompts), budget.most_slots // width, room // (per_stem + width * per_slot)))
@@ -162,23 +164,19 @@ def layout_for(prompts: Sequence[Prompt], budget: Budget) -> Layout:
 
 # %% ../../nbs/generation/03_decoding.ipynb #c12
 class Decoding:
-    """One run of the loop: every answer to `prompts`, which are distinct. Use it inside `model.prepared()`."""
+    """One run of the loop, inside `model.prepared()`. `draws` makes a `Draws` of so many rows and such a length."""
 
     def __init__(
         self,
         model: CachedModel,
         prompts: Sequence[Prompt],
-        settings: SamplingSettings,
-        stops: Sequence[int],
+        draws: Callable[[int, int], Draws],
         budget: Budget,
-        *,
-        words: int,
         replay: bool = False,
     ) -> None:
-        layout, device = layout_for(prompts, budget), model.device
-        self.model, self.device, self.budget, self.replay = model, device, budget, replay
-        self.cache = Cache(layout, device)
-        self.draws = Draws(layout.slots, replace(settings, max_new_tokens=layout.answer), stops, words, device)
+        layout = layout_for(prompts, budget)
+        self.model, self.device, self.budget, self.replay = model, model.device, budget, replay
+        self.cache, self.draws = Cache(layout, self.device), draws(layout.slots, layout.answer)
         self.waiting = deque(sorted(prompts, key=lambda prompt: prompt.ids.tobytes()))
         self.prompts: dict[int, Prompt] = {}  # by group
         self.unstarted: dict[int, deque[int]] = {}  # by group, the keys that wait for a slot

@@ -46,6 +46,7 @@ class Request:
 
     prompt: Ids
     stream: int = 0
+    origin: str = ""  # where the prompt is from, for errors
 
     def key(self, seed: int) -> int:
         """64 bits that decide all of the answer's random numbers."""
@@ -113,17 +114,17 @@ def filtered(probabilities: Tensor, settings: SamplingSettings) -> Tensor:
 
 # %% ../../nbs/generation/01_drawing.ipynb #c18
 class Draws:
-    """The tokens drawn so far in each of `rows` rows, from a vocabulary of at most `words`."""
+    """The tokens drawn so far in `rows` answers of at most `length`, from a vocabulary of at most `words`."""
 
     def __init__(
-        self, rows: int, settings: SamplingSettings, stops: Sequence[int], words: int, device: torch.device
+        self, rows: int, length: int, settings: SamplingSettings, stops: Sequence[int], words: int, device: torch.device
     ) -> None:
         self.settings, self.stops, self.device = settings, list(stops), device
         self._stops = upload(np.array(stops, np.int64), device)
         self.keys, self.limits, self.counts = (torch.ones(rows, dtype=torch.long, device=device) for _ in range(3))
         self.done = torch.ones(rows, dtype=torch.bool, device=device)
-        self.ids = torch.zeros(rows, settings.max_new_tokens, dtype=torch.long, device=device)
-        self.scores = torch.zeros(rows, settings.max_new_tokens, 2, device=device)  # log-probability, entropy
+        self.ids = torch.zeros(rows, length, dtype=torch.long, device=device)
+        self.scores = torch.zeros(rows, length, 2, device=device)  # log-probability, entropy
         self.seen = torch.zeros(rows, words if settings.repetition_penalty != 1 else 0, dtype=torch.bool, device=device)
 
     def start(self, rows: Indices, keys: Sequence[int], limits: Sequence[int], texts: Sequence[Ids]) -> Tensor:
@@ -141,7 +142,11 @@ class Draws:
     def add(self, rows: Tensor, logits: Tensor) -> Tensor:
         """Draw a token for each of `rows`, and append it unless the row is done."""
         counts, done = self.counts[rows], self.done[rows]
-        tokens, scores = self._draw(rows, logits.float(), counts)
+        logits, temperature = logits.float(), self.settings.temperature or 1.0
+        logps = (logits if temperature == 1 else logits / temperature).log_softmax(1).clamp_(min=-1e30)
+        probabilities = logps.exp()
+        tokens = self.choose(rows, logits, probabilities)
+        scores = torch.stack([logps.gather(1, tokens[:, None])[:, 0], -logps.mul_(probabilities).sum(1)], 1)
         places = counts - done.long()  # a row that is done writes its last token again
         self.ids[rows, places] = self.ids[rows, places].where(done, tokens)
         self.scores[rows, places] = self.scores[rows, places].where(done[:, None], scores)
@@ -151,20 +156,16 @@ class Draws:
         self.done[rows] = done | (tokens[:, None] == self._stops).any(1) | (places + 1 >= self.limits[rows])
         return tokens
 
-    def _draw(self, rows: Tensor, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        temperature, penalty = self.settings.temperature or 1.0, self.settings.repetition_penalty
-        logps = (logits if temperature == 1 else logits / temperature).log_softmax(1).clamp_(min=-1e30)
-        probabilities = logps.exp()
-        entropies = -(probabilities * logps).sum(1)
+    def choose(self, rows: Tensor, logits: Tensor, probabilities: Tensor) -> Tensor:
+        """The next token of each of `rows`, whose `logits` have these `probabilities` at the temperature."""
+        temperature, penalty = self.settings.temperature, self.settings.repetition_penalty
         if penalty != 1:
             penalised = (logits * penalty).where(logits < 0, logits / penalty)
             logits = penalised.where(self.seen[rows][:, : logits.shape[1]], logits)
-            probabilities = (logits / temperature).softmax(1)
-        if self.settings.temperature:
-            tokens = race(filtered(probabilities, self.settings), self.keys[rows], steps)
-        else:
-            tokens = logits.argmax(1)
-        return tokens, torch.stack([logps.gather(1, tokens[:, None])[:, 0], entropies], 1)
+            probabilities = (logits / (temperature or 1)).softmax(1)
+        if not temperature:
+            return logits.argmax(1)
+        return race(filtered(probabilities, self.settings), self.keys[rows], self.counts[rows])
 
     def keep(self, rows: Tensor) -> None:
         """Drop all but `rows`."""

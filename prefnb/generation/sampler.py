@@ -24,8 +24,9 @@ from prefnb.generation.decoding import Budget, CachedModel, Decoding, Prompt, ca
 from prefnb.generation.drawing import Completion, Draws, Request, SamplingSettings
 from prefnb.models.anatomy import Model, Tokenizer, unwrapped
 from prefnb.models.saving import stop_tokens
+from prefnb.scoring.accelerators import upload
 from prefnb.scoring.cpu import keeping_memory
-from prefnb.scoring.forward import Patches, device_of, patched, rope_thresholds, virtual_tokens
+from prefnb.scoring.forward import Patches, device_of, has_activated_adapter, patched, rope_thresholds, virtual_tokens
 from prefnb.scoring.head import Head
 from prefnb.scoring.scorer import Limits, agree, evaluating, failure_of, plain_logps, probe_paths, tolerance, try_tree
 from prefnb.scoring.tree import NoTree, paths_of
@@ -60,11 +61,22 @@ def generate_batch(model: Model, prompts: Sequence[Ids], draws: Draws, keys: Seq
         model.generate(input_ids=ids, attention_mask=mask, logits_processor=LogitsProcessorList([draw]))
 
 # %% ../../nbs/generation/00_sampler.ipynb #c07
+class _Dictated(Draws):
+    """Takes each token from `script`, whatever the model says."""
+
+    def __init__(self, script: Ids, device: torch.device, rows: int, length: int) -> None:
+        super().__init__(rows, length, SamplingSettings(), [], 0, device)
+        self.script = upload(script.astype(np.int64), device)
+
+    def choose(self, rows: Tensor, logits: Tensor, probabilities: Tensor) -> Tensor:
+        return self.script[(self.keys[rows] + 3 * self.counts[rows]) % len(self.script)]
+
+
 class Sampler:
     """Samples answers from `model`, with its weights as they are at each call, and leaves it as it found it.
 
     `cache_tokens` bounds the tokens whose keys and values are held: by default 1 GiB of them on a CPU, and half of an
-    accelerator's free memory. `micro_batch_tokens` bounds the tokens of prompts in one call of the model.
+    accelerator's free memory. `micro_batch_tokens` bounds the tokens in one call of the model.
     """
 
     def __init__(
@@ -76,7 +88,7 @@ class Sampler:
     ) -> None:
         self.model, self.cache_tokens, self.micro_batch_tokens = model, cache_tokens, micro_batch_tokens
         self.stops = stop_tokens(unwrapped(model), tokenizer)
-        self.limits, self.context = Limits(model), context_length(model.config)
+        self.limits = Limits(model)
         self.words = max(self.limits.words, model.config.get_text_config(decoder=True).vocab_size)
         self.shares: bool | None = None  # whether the model takes the fast way; set by the first call
         self.replay = False
@@ -86,34 +98,33 @@ class Sampler:
     def __call__(self, requests: Sequence[Request], settings: SamplingSettings, seed: int = 0) -> list[Completion]:
         """An answer for each request. It depends on `seed`, the prompt and the stream, and on no other request."""
         keys = [request.key(seed) for request in requests]
-        wanted: dict[bytes, dict[int, None]] = {}
+        alike: dict[bytes, dict[int, Request]] = {}
         for request, key in zip(requests, keys, strict=True):
-            wanted.setdefault(np.asarray(request.prompt, np.int32).tobytes(), {})[key] = None
-        texts = [np.frombuffer(text, np.int32) for text in wanted]
-        prompts = [
-            Prompt(text, list(own), self._room_after(text, settings.max_new_tokens))
-            for text, own in zip(texts, wanted.values(), strict=True)
-        ]
+            alike.setdefault(np.asarray(request.prompt, np.int32).tobytes(), {})[key] = request
+        prompts = [self._prompt(by_key, settings.max_new_tokens) for by_key in alike.values()]
         if not prompts:
             return []
         with self._running():
             if self.shares is None:
-                self._self_check(texts[:8])
+                self._self_check([Tokenized.of(prompt.ids) for prompt in prompts[:8]])
             fast = [prompt for prompt in prompts if self._is_fast(prompt)]
             found = self._decode(fast, settings) if fast else {}
             found |= self._generate([prompt for prompt in prompts if not self._is_fast(prompt)], settings)
         return [found[key] for key in keys]
 
-    def _room_after(self, prompt: Ids, wanted: int) -> int:
-        """How many tokens an answer to `prompt` may have: it ends with the model's context."""
-        if not len(prompt) or prompt.min() < 0:
-            raise DataError("A prompt needs at least one token, and a token's id cannot be negative.")
-        self.limits.enforce(replace(Tokenized.of(prompt), origin="A prompt"))
-        taken = 1 if self.model.config.is_encoder_decoder else len(prompt) + virtual_tokens(self.model)
-        context = self.limits.positions if self.model.config.is_encoder_decoder else self.context
+    def _prompt(self, requests: dict[int, Request], wanted: int) -> Prompt:
+        """The prompt of `requests`, if the model can take it. Its answers end with the model's context."""
+        first = next(iter(requests.values()))
+        ids, where = np.array(first.prompt, np.int32), first.origin or "A prompt"
+        if not len(ids) or ids.min() < 0:
+            raise DataError(f"{where}: a prompt needs at least one token, and no token's id is negative.")
+        self.limits.enforce(replace(Tokenized.of(ids), origin=where))
+        taken, context = len(ids) + virtual_tokens(self.model), context_length(self.model.config)
+        if self.model.config.is_encoder_decoder:
+            taken, context = 1, self.limits.positions
         if context and taken >= context:
-            raise DataError(f"A prompt has {taken:,} tokens, which leaves no room in the model's {context:,}.")
-        return min(wanted, context - taken) if context else wanted
+            raise DataError(f"{where}: {taken:,} tokens leave no room for an answer in the model's {context:,}.")
+        return Prompt(ids, list(requests), min(wanted, context - taken) if context else wanted)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -130,8 +141,7 @@ class Sampler:
 
     # ---- The self-check ----
 
-    def _self_check(self, prompts: Sequence[Ids]) -> None:
-        examples = [Tokenized.of(prompt) for prompt in prompts]
+    def _self_check(self, examples: Sequence[Tokenized]) -> None:
         failure = failure_of(partial(self._try_sharing, examples))
         self.shares = failure is None
         if failure:
@@ -143,19 +153,22 @@ class Sampler:
                 notify(f"Sampling runs without CUDA graphs ({failure}): same answers, but slower.")
 
     def _try_sharing(self, examples: Sequence[Tokenized]) -> None:
-        if self.model.config.is_encoder_decoder or virtual_tokens(self.model):
-            raise NoTree("it has a learned prompt" if virtual_tokens(self.model) else "it has an encoder")
-        paths = [path for path in probe_paths(self.model, examples) if len(path.tokens) < self._too_long]
-        try_tree(Head(self.model), self._patches, paths, plain_logps(self.model, paths))
+        if self.model.config.is_encoder_decoder:
+            raise NoTree("it has an encoder")
+        if virtual_tokens(self.model) or has_activated_adapter(self.model):
+            raise NoTree("its adapter works on whole rows")
+        if self._patches.reaches:
+            paths = probe_paths(self.model, examples)
+            try_tree(Head(self.model), self._patches, paths, plain_logps(self.model, paths))
         self._try_decoding(examples, replay=False)
 
     def _try_decoding(self, examples: Sequence[Tokenized], replay: bool) -> None:
-        """Raise unless sampled tokens have the log-probabilities of the model's own forward pass."""
+        """Raise unless decoding gives the log-probabilities of the model's own forward pass."""
         texts = [path.tokens.astype(np.int32) for path in probe_paths(self.model, examples)[:3]]
         prompts = [Prompt(text[: self._too_long - 6], [2 * n, 2 * n + 1], 5) for n, text in enumerate(texts)]
         model, budget = CachedModel(self.model), Budget(cache_tokens=10**6, prefill_tokens=10, most_slots=4)
         with model.prepared():
-            run = Decoding(model, prompts, SamplingSettings(), [], budget, words=self.words, replay=replay)
+            run = Decoding(model, prompts, partial(_Dictated, np.concatenate(texts), model.device), budget, replay)
             found = run.run()
         paths = paths_of([Tokenized.of(prompt.ids, found[prompt.keys[1]].ids) for prompt in prompts])
         ours = torch.from_numpy(np.concatenate([found[prompt.keys[1]].logps for prompt in prompts]))
@@ -186,18 +199,30 @@ class Sampler:
 
     # ---- The two ways ----
 
+    def _draws(self, settings: SamplingSettings, rows: int, length: int) -> Draws:
+        return Draws(rows, length, settings, self.stops, self.words, device_of(self.model))
+
+    def _budget(self, device: torch.device) -> Budget:
+        free, token_bytes = devices.free_memory(device), max(self._token_bytes, 1024)
+        memory, tokens, slots = (2**30, 1024, 64) if free is None else (free // 2, 4096, 256)
+        tokens = min(self.micro_batch_tokens or tokens, self._too_long - 1)
+        state_tokens = -(-self._state_bytes // token_bytes)
+        return Budget(self.cache_tokens or memory // token_bytes, tokens, min(slots, tokens), state_tokens)
+
     def _decode(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> dict[int, Completion]:
+        """The fast way. When memory runs out it starts again with half the budget, for the same answers."""
         model = CachedModel(self.model)
-        on_cpu, token_bytes = model.device.type == "cpu", max(self._token_bytes, 1024)
         with model.prepared():
-            free = devices.free_memory(model.device)
-            budget = Budget(
-                cache_tokens=self.cache_tokens or (2**30 if free is None else free // 2) // token_bytes,
-                prefill_tokens=min(self.micro_batch_tokens or (1024 if on_cpu else 4096), self._too_long - 1),
-                most_slots=min(64 if on_cpu else 256, self._too_long - 1),
-                state_tokens=-(-self._state_bytes // token_bytes),
-            )
-            return Decoding(model, prompts, settings, self.stops, budget, words=self.words, replay=self.replay).run()
+            budget = self._budget(model.device)
+            while True:
+                try:
+                    return Decoding(model, prompts, partial(self._draws, settings), budget, self.replay).run()
+                except (RuntimeError, MemoryError) as error:
+                    if not devices.is_out_of_memory(error) or budget.most_slots == 1:
+                        raise
+                budget = budget.halved()
+                self.cache_tokens, self.micro_batch_tokens = budget.cache_tokens, budget.prefill_tokens
+                notify(f"Sampling ran out of memory, and tries again with cache_tokens={budget.cache_tokens}.")
 
     def _generate(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> dict[int, Completion]:
         alike: dict[tuple[int, int], list[tuple[Ids, int]]] = {}
@@ -209,9 +234,7 @@ class Sampler:
             size = min(max(1, (self.cache_tokens or 8192) // (len(rows[0][0]) + limit)), 64)
             for start in range(0, len(rows), size):
                 texts, keys = zip(*rows[start : start + size], strict=True)
-                draws = Draws(
-                    len(keys), replace(settings, max_new_tokens=limit), self.stops, self.words, device_of(self.model)
-                )
+                draws = self._draws(settings, len(keys), limit)
                 generate_batch(self.model, texts, draws, keys, limit)
                 found.update(zip(keys, draws.completions(np.arange(len(keys))), strict=True))
         return found

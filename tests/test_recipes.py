@@ -112,7 +112,7 @@ def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path, mode
     assert run["held_out_accuracy_low"] < run["held_out_accuracy"] == run["eval_rewards/accuracies"]
 
     def contents():
-        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}  # stamps hold times
 
     finished = contents()
     assert "nothing was trained" in run_here(*command)

@@ -173,6 +173,7 @@ VIEW_MODULES = {
     "trainer": "training",
     "latest_rows": "training",
     "curves": "training",
+    "groups": "groups",
 }
 
 

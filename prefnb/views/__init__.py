@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from prefnb.views.examples import show_example as show_example
     from prefnb.views.examples import show_examples as show_examples
     from prefnb.views.examples import show_tokens as show_tokens
+    from prefnb.views.groups import plot_rewards as plot_rewards
+    from prefnb.views.groups import show_groups as show_groups
     from prefnb.views.predictions import plot_accuracy as plot_accuracy
     from prefnb.views.predictions import plot_calibration as plot_calibration
     from prefnb.views.predictions import plot_margins as plot_margins

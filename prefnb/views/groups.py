@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from prefnb.display import BLUE, GREY, ORANGE, Html, View, badge, card, faint, join, number, prose, shorten, table
 from prefnb.errors import DataError
-from prefnb.views.training import History, plot_history
+from prefnb.views.training import REWARD_CURVES, History, plot_history
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from prefnb.methods.online import OnlineTrainer
 
 Answers: TypeAlias = "pd.DataFrame | OnlineTrainer[Any] | str | os.PathLike[str]"
-_REWARD_CURVES = ("reward", "completions/mean_length", "entropy", "frac_reward_zero_std")
 
 # %% ../../nbs/views/05_groups.ipynb #c04
 def _table_of(source: Answers) -> "pd.DataFrame":
@@ -88,4 +87,4 @@ def show_groups(source: Answers, count: int = 1, *, answers: int | None = None, 
 # %% ../../nbs/views/05_groups.ipynb #c08
 def plot_rewards(history: History, axes: "Sequence[Axes] | None" = None) -> list["Axes"]:
     """Plot an on-policy run's reward, length of answers, entropy and share of tied groups."""
-    return plot_history(history, _REWARD_CURVES, axes)
+    return plot_history(history, REWARD_CURVES, axes)

@@ -129,8 +129,10 @@ def plot_metric(history: History, names: str | Sequence[str] = "loss", ax: "Axes
 
 # %% ../../nbs/views/03_training.ipynb #c14
 _MAIN = ["loss", "rewards/margins", "rewards/accuracies", "accuracy", "margin", "mean_token_accuracy", "rewards/chosen"]
+REWARD_CURVES = ["reward", "completions/mean_length", "entropy", "frac_reward_zero_std"]  # of an on-policy run
 _BUILT_IN = re.compile(
-    r"(rewards|logps|logits|accuracy|length)/.*|accuracy_(median|low|high)|mean_token_accuracy|perplexity|num_tokens|score_(gt|cand)"
+    r"(rewards|logps|logits|accuracy|length)/.*|accuracy_(median|low|high)"
+    r"|mean_token_accuracy|perplexity|num_tokens|score_(gt|cand)"
 )
 
 
@@ -141,6 +143,8 @@ def main_metrics(rows: Rows) -> list[str]:
     for name in (name for name in known if name.startswith("eval_")):
         evaluated.add(next(name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)))
     main = [name for name in _MAIN if name in known | evaluated][:3]
+    if "frac_reward_zero_std" in known:
+        main = [name for name in REWARD_CURVES if name in known]
     return main + sorted(name for name in evaluated - known - set(main) if not _BUILT_IN.fullmatch(name))[:6]
 
 

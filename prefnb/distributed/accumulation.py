@@ -197,7 +197,7 @@ class StepLoss:
         examples, scores, reference = self.batch.examples, coupled_scores + self.untrained, self.reference
         on_cpu = "cpu" in self.objective.needs
         if on_cpu:
-            scores, reference = self._on_cpu(scores)
+            scores, reference, _ = self._on_cpu(scores)
         scores.requires_grad_()
         if self.objective.scope == "step":
             outcome = self.objective(step_of(examples, self.objective, scores, reference))
@@ -214,15 +214,15 @@ class StepLoss:
         self.known_outcome = outcome if on_cpu else None
         return upload(gradient[:, DIFFERENTIABLE] + 0 * outcome.loss.detach(), self.engine.device)
 
-    def _on_cpu(self, scores: Tensor, *others: Tensor) -> tuple[Tensor, Tensor | None, *tuple[Tensor, ...]]:
+    def _on_cpu(self, scores: Tensor, *others: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
         scores, reference, *rest = download([scores, scores[:0] if self.reference is None else self.reference, *others])
-        return scores.clone(), None if self.reference is None else reference, *rest
+        return scores.clone(), None if self.reference is None else reference, rest
 
     def download(self, norm: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The step's scores, its router loss and `norm`, on the CPU of every rank. Here the host waits."""
         scores = ranks.summed(self.scores) + self.untrained
         router_loss = ranks.summed(self.router_loss) if self.router_weight else self.router_loss
-        scores, self.reference, router_loss, norm = self._on_cpu(scores, router_loss, norm)
+        scores, self.reference, (router_loss, norm) = self._on_cpu(scores, router_loss, norm)
         self.adds_up = self.objective.scope == "step" or not self.objective.check_scope or self._parts_add_up(scores)
         return scores, router_loss, norm if self.adds_up else norm * torch.nan  # which drops the update
 
@@ -232,7 +232,7 @@ class StepLoss:
         parts = [(part.examples, part.slots) for share in plan for part in share if part.examples]
         if self.coupled:
             split = self._coupled_selection()
-            parts.append((split.examples, split.slots))
+            parts.append((tuple(split.examples), split.slots))
         if len(parts) < 2:
             return True
         scores, trained = scores.clone().requires_grad_(), torch.cat([slots for _, slots in parts])

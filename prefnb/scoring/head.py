@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/scoring/05_head.ipynb #c02
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -160,10 +160,14 @@ def compile_head(device: torch.device, needs: Collection[str]) -> bool:
         logits = 5 * torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
         targets, top = torch.arange(shape[0], device=device), logits.amax(1)
         by_row = [targets, top, top, -top, top / 2 if "entropy" in needs else None]
-        for function, rest in ((Summary.of, [targets, needs]), (_tile_gradient, by_row)):
+        calls: list[tuple[Callable[..., Any], Sequence[object]]] = [
+            (Summary.of, [targets, needs]),
+            (_tile_gradient, by_row),
+        ]
+        for function, rest in calls:
             _KERNELS[function].warming_up = warming_up
             try:
-                found, expected = (_on_tile(function, compiled, logits, *rest) for compiled in (True, False))  # type: ignore[arg-type]
+                found, expected = (_on_tile(function, compiled, logits, *rest) for compiled in (True, False))
             finally:
                 _KERNELS[function].warming_up = False
             if not torch.allclose(torch.stack([*found]), torch.stack([*expected]), 1e-4, 1e-5, equal_nan=True):

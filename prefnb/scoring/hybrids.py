@@ -104,7 +104,7 @@ class ScanPlan:
             state_of = np.concatenate(batches).argsort()
         tokens = np.concatenate(read)
         places = np.unique(tokens, return_index=True)[1]  # where each token is first read, which is never as padding
-        indices = [tokens, np.concatenate(padding), places, *parents]
+        indices = [tokens, np.concatenate(padding).astype(np.int64), places, *parents]
         self.read, is_padding, self.places, *self.parents = upload_all(indices, device)
         self.is_padding = is_padding.bool()
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from prefnb.scoring.scorer import Level, Scorer, agree, fastest_level, tolerance
 from prefnb.scoring.tree import NoTree
 
 # %% ../../nbs/scoring/09_seq2seq.ipynb #c06
+_Arguments = tuple[tuple[object, ...], dict[str, Any]]
 _MEMORY = ("key_value_states", "encoder_hidden_states")
 
 
@@ -53,7 +55,7 @@ class Folding:
     fold: bool = True
     encoded: ModelOutput | None = None  # the encoder's output, with one row per prompt
 
-    def before_encoder(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def before_encoder(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _Arguments:
         def first(value: object) -> object:
             return value[:: self.width] if isinstance(value, Tensor) and len(value) == self.rows else value
 
@@ -69,7 +71,9 @@ class Folding:
             states = states[:1].expand(self.rows, -1, -1) if self.fold else states.repeat_interleave(self.width, 0)
         return type(encoded)(**{**encoded, "last_hidden_state": states})
 
-    def before_attention(self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> object:
+    def before_attention(
+        self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> _Arguments | None:
         names = _parameters(type(module).forward)
         given = dict(zip(names, args, strict=False)) | kwargs
         if self.encoded is None or all(given.get(name) is None for name in _MEMORY):

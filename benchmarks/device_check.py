@@ -683,6 +683,8 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     if on_cpu:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy sizes are slower on more
+    if options.tiny:
+        print("Toy sizes: the timings, and whether they meet an aim, say nothing of real models.")
     runner = Runner(options, on_cpu)
     try:
         chosen = {"machine": machine} | {name: check for name, check in checks.items() if name in names}

@@ -68,7 +68,7 @@ def hardest(pairs):
 
 
 def per_pair(pairs):
-    assert isinstance(pairs.margin, DeviceTensor) == torch.is_grad_enabled()
+    state.loss_on_device |= isinstance(pairs.margin, DeviceTensor)  # the log's figures come from a call on the CPU
     return -logsigmoid(pairs.margin)
 
 
@@ -77,7 +77,9 @@ def watched(folder, kind="llama", job="DPO", **settings):
     trainer = make(job, model, folder, callbacks=[watch := Watch()], save_steps=None, **SHORT | settings)
     trainer.eval_data = None
     model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    state.loss_on_device = False
     trainer.train()
+    assert state.loss_on_device == isinstance(settings.get("loss_type"), PairLoss)
     return watch, calls
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import json
 import warnings
 from unittest import mock
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import prefnb
+from prefnb.generation.cache import Cache
 from prefnb.generation.drawing import Request, SamplingSettings
 from prefnb.generation.sampler import Sampler
 from prefnb.models.adapters import adapt
@@ -230,6 +232,24 @@ def test_a_long_beginning_is_never_copied_and_the_cache_keeps_to_its_budget():
     with Largest() as largest:
         sampler(requests, SamplingSettings(max_new_tokens=10))
     assert 200 <= largest.size / (4 * 6) < 230
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_the_cache_is_freed_without_a_garbage_collection(kind):
+    """A training step needs that memory next."""
+    sampler, earlier = Sampler(lively(kind)), [each for each in gc.get_objects() if type(each) is Cache]
+    gc.disable()
+    try:
+        sampler(requests_of(PROMPTS, 2), SamplingSettings(max_new_tokens=3))
+        assert sum(type(each) is Cache for each in gc.get_objects()) == len(earlier)
+    finally:
+        gc.enable()
+
+
+def test_a_prompt_of_many_tiles_is_read_in_pieces():
+    model, long = lively(), np.random.default_rng(0).integers(50, 300, 1500).tolist()
+    requests = requests_of([np.int32(long), np.int32([*long[:1300], 60]), np.int32([*long[:200], 61])], 1)
+    assert_own_scores(model, requests, Sampler(model)(requests, SamplingSettings(max_new_tokens=3)))
 
 
 def test_running_out_of_memory_halves_the_budget(caplog):

@@ -175,26 +175,20 @@ class Prefill(TreeMasks):
 
     def __init__(self, cache: Cache, groups: Sequence[int], texts: Sequence[Ids], known: int, source: int) -> None:
         tree = Tree.of([Path(np.append(text, text[-1:]), np.arange(len(text))) for text in texts])
-        super().__init__(tree, cache.device)
+        super().__init__(replace(tree, known=known), cache.device)
         self.cache, self.known, self.source = cache, known, source  # `source`: the group that holds the known tokens
         self.calls, self._masks = itertools.count(), itertools.count()
-        self.branches = CachedBranches(tree, cache, self._chains)
-        self._places = np.split(tree.asked, np.cumsum([len(text) for text in texts[:-1]], dtype=int))
-        stems = [places[cache.layout.trunk :] for places in self._places]
+        places = np.split(tree.asked, np.cumsum([len(text) for text in texts[:-1]], dtype=int))  # of each text's tokens
+        runs, stems = [each[known:] - known for each in places], [each[cache.layout.trunk :] for each in places]
         addresses = [
-            group * cache.layout.stem + np.arange(len(stem)) for group, stem in zip(groups, stems, strict=True)
+            group * cache.layout.stem + np.arange(len(each)) for group, each in zip(groups, stems, strict=True)
         ]
-        last = np.array([places[-1] - known for places in self._places])
-        columns = [
-            tree.tokens[known:],
-            tree.depth[known:],
-            last,
-            np.array(groups),
-            *map(np.concatenate, (stems, addresses)),
-        ]
-        self.tokens, self.positions, self.last, self.groups, self._stems, self._addresses = upload_all(
-            columns, self.device
-        )
+        last = np.array([each[-1] - known for each in places])
+        inputs = [tree.tokens[known:], tree.depth[known:], last, np.array(groups)]
+        self.tokens, self.positions, self.last, self.groups = upload_all(inputs, self.device)
+        self._stems, self._addresses = upload_all([np.concatenate(stems), np.concatenate(addresses)], self.device)
+        states = cache.layout.slots + source, cache.layout.slots + self.groups
+        self.branches = CachedBranches(tree, cache, partial(_padded_runs, runs, *states))
 
     def under(self, rule: MaskFunction) -> TreeMask:
         return _PrefillMask(self, self.cache.window(next(self._masks), rule)[0])
@@ -209,14 +203,13 @@ class Prefill(TreeMasks):
         levels.stems.flatten(1, 2).index_copy_(1, self._addresses, whole.index_select(1, self._stems))
         return whole[None]
 
-    def _chains(self) -> Chains:
-        runs = [places[self.known :] - self.known for places in self._places]
-        lengths = np.array([len(run) for run in runs])
-        padded = np.concatenate([run.take(np.arange(lengths.max()), mode="clip") for run in runs])
-        tokens, sizes, places = upload_all([padded, lengths, np.unique(padded, return_index=True)[1]], self.device)
-        after = self.cache.layout.slots + self.groups
-        before = torch.full_like(after, self.cache.layout.slots + self.source)
-        return Chains(tokens.view(len(runs), -1), sizes, places, before, after)
+
+def _padded_runs(runs: Sequence[Indices], before: int, after: Tensor) -> Chains:
+    lengths = np.array([len(run) for run in runs])
+    padded = np.concatenate([run.take(np.arange(lengths.max()), mode="clip") for run in runs])
+    first_read = np.unique(padded, return_index=True)[1]  # which is never as padding
+    tokens, sizes, places = upload_all([padded, lengths, first_read], after.device)
+    return Chains(tokens.view(len(runs), -1), sizes, places, torch.full_like(after, before), after)
 
 
 class _PrefillMask(TreeMask):
@@ -231,7 +224,7 @@ class _PrefillMask(TreeMask):
 # %% ../../nbs/generation/02_cache.ipynb #c16
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A batched matrix product with an fp32 result."""
-    if right.is_cuda and right.dtype != torch.float32:
+    if right.is_cuda and right.dtype != torch.float32 and right.numel():
         return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 

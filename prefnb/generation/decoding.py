@@ -191,16 +191,17 @@ class Decoding:
         layout, steps, found = self.cache.layout, 0, dict[int, Completion]()
         if layout.trunk:
             self._read([(layout.groups, self.waiting[0].ids[: layout.trunk])])
-        while True:
-            self._join()
-            if not self.running:
-                self._recorded = None
-                return found
-            stride = 1 if self.device.type == "cpu" else min(16, max(2, steps))
-            self._advance(stride)
-            steps += stride
-            found |= self._leave()
-            self._shrink()
+        try:
+            while self.waiting or self.running or any(self.unstarted.values()):
+                self._join()
+                stride = 1 if self.device.type == "cpu" else min(16, max(2, steps))
+                self._advance(stride)
+                steps += stride
+                found |= self._leave()
+                self._shrink()
+        finally:
+            self._recorded = None  # it refers to `self`, and would keep the cache until the next garbage collection
+        return found
 
     def _join(self) -> None:
         """Give the idle groups new prompts, and the idle slots new answers with their first token."""

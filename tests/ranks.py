@@ -8,6 +8,8 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "t5")]
 _LIBRARIES = ["peft", "deepspeed", "bitsandbytes", "pandas", "torch._inductor.config", "transformers.models.auto"]
@@ -76,4 +78,14 @@ def on_ranks(count, function, *arguments, **settings):
     """Call `function` on `count` ranks that are shared among the tests."""
     if count not in _KEPT or not _KEPT[count].processes:
         _KEPT[count] = Ranks(count)
-    return _KEPT[count](function, *arguments, **settings)
+    results = _KEPT[count](function, *arguments, **settings)
+    # DeepSpeed makes new process groups for each engine on a grid and never ends them, and each polls in a thread.
+    if psutil.Process(_KEPT[count].processes[0].pid).num_threads() > 70:
+        _KEPT[count].close()
+    return results
+
+
+def close_ranks():
+    """End the shared ranks, which poll even while they are idle."""
+    for kept in _KEPT.values():
+        kept.close()

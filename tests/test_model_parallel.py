@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from jobs import StopAfter, assert_same, make, outcome, rows, run, save_tiny
-from ranks import on_ranks
+from ranks import close_ranks, on_ranks
 from transformers import AutoModelForCausalLM
 
 import prefnb
@@ -50,6 +50,12 @@ CASES = {
 
 def sizes(*axes):
     return {f"{axis}_parallel_size": 2 for axis in axes}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ranks_end_with_the_module():
+    yield
+    close_ranks()
 
 
 @pytest.fixture(scope="module")

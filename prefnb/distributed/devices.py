@@ -146,7 +146,7 @@ def tf32(wanted: bool | None) -> Iterator[None]:
             if wanted is not None and wanted != (new.fp32_precision == "tf32"):
                 undo.callback(setattr, new, "fp32_precision", new.fp32_precision)
                 undo.callback(setattr, old, "allow_tf32", not wanted)
-                old.allow_tf32 = wanted  # type: ignore[attr-defined]
+                old.allow_tf32 = wanted  # type: ignore[union-attr]
         yield
 
 # %% ../../nbs/distributed/00_devices.ipynb #c11

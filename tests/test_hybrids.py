@@ -1,19 +1,16 @@
 """Convolutions and recurrences on the prefix tree, against each model's own forward pass."""
 
 import sys
-from collections import Counter
 
 import numpy as np
 import peft
 import pytest
 import torch
 from families import HYBRIDS, hybrid, wrapper
-from jobs import make
 from own_numbers import assert_own_numbers, checkpointed, gradient, make_examples, plain, remembering, shaken
 from second_device import on_second_device, state
 from torch.nn import functional
 
-import prefnb
 from prefnb.data.examples import Tokenized
 from prefnb.scoring.scorer import Scorer
 
@@ -237,22 +234,17 @@ def test_a_kernel_that_loses_the_initial_state_is_found(fault, monkeypatch, capl
     assert scorer.level == "rows" and "does not carry a state" in caplog.text
 
 
-def waits_in_a_step(name, folder):
-    waits = []
-
-    class Watch(prefnb.Callback):
-        def on_step_begin(self, run):
-            state.waits = []
-
-        def on_step_end(self, run):
-            waits.append(Counter(state.waits))
-
-    settings = {"max_steps": 2, "bf16": False, "micro_batch_tokens": 40, "save_steps": None, "train_rows": 8}
-    make("DPO", hybrid(name), folder, callbacks=[Watch()], **settings).train()
-    return waits[-1]
+def on_the_device(name):
+    scorer = Scorer(remembering(hybrid(name)).to("npu"))
+    scorer.check()
+    state.waits = []
+    logps = scorer(FORKING[2:3])[:, 0]
+    logps.sum().backward()
+    return list(state.waits), scorer.level, logps.detach().cpu()
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_the_host_waits_at_most_twice_in_a_step(name, tmp_path):
-    waits = on_second_device(waits_in_a_step, name, tmp_path)
-    assert 1 <= waits.total() <= 2, waits
+def test_the_host_does_not_wait_for_an_accelerator(name):
+    waits, level, logps = on_second_device(on_the_device, name)
+    assert (waits, level) == ([], "tree")
+    torch.testing.assert_close(logps, plain(remembering(hybrid(name)), FORKING[2:3])[:, 0])

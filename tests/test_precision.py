@@ -63,6 +63,14 @@ def test_the_frozen_weights_of_an_object_stay_as_they_are(kind, settings, tmp_pa
     assert dtypes(trainer.model, True) == {torch.float32}
 
 
+def test_fp32_copies_of_the_embedding_and_the_head_run_in_a_bf16_model(base, tmp_path):
+    config = {"modules_to_save": ["embed_tokens", "lm_head"]}
+    trainer = trainer_of(base, tmp_path, peft_config=config, dtype="bfloat16", max_steps=1)
+    assert torch.equal(logits(trainer.model), logits(prefnb.load_model(base, dtype="bfloat16")))
+    trainer.train()
+    assert torch.equal(logits(prefnb.load_model(tmp_path)), logits(trainer.model))
+
+
 def test_a_name_that_trains_whole_is_not_rounded(base, tmp_path):
     ours = make("SFT", base, tmp_path, bf16=True).model
     torch.testing.assert_close(

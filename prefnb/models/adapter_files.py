@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from prefnb.disk import stamp
 from prefnb.errors import ConfigError
-from prefnb.models.anatomy import Model, is_peft, learns_prompt
+from prefnb.models.anatomy import Model, is_peft
 from prefnb.models.precision import upcast_trainable
 from prefnb.models.presets import Attached
 
@@ -42,8 +42,8 @@ def _own_tensors(record: Attached) -> dict[str, Tensor]:
     model, state = record.model, record.model.state_dict()
     if not is_peft(model):
         return {name: state[name] for name in [*record.tensors, *record.also_trained]}
-    has_network = learns_prompt(model) and len(record.tensors) > 1
-    network = {f"network.{name.split('.', 2)[2]}": state[name] for name in record.tensors if has_network}
+    encoder = [name for name in record.tensors if name.startswith("prompt_encoder.")]
+    network = {f"network.{name.split('.', 2)[2]}": state[name] for name in encoder if len(encoder) > 1}
     return network | {name: state[name] for name in record.also_trained}
 
 
@@ -254,6 +254,8 @@ def load_tensors(record: Attached, saved: SavedAdapter) -> None:
             from peft import set_peft_model_state_dict
 
             set_peft_model_state_dict(model, saved.tensors, adapter_name=model.active_adapter)
+        elif is_peft(model):  # peft cannot load beside a network, and at most a classifier's head is left
+            ours |= {key: t for key, t in expected.items() if key != "prompt_embeddings"}
         for key, tensor in ours.items():
             tensor.copy_(saved.tensors[key])
     record.also_trained = also_trained

@@ -18,7 +18,7 @@ from pathlib import Path
 from prefnb.errors import ConfigError, did_you_mean, notify
 from prefnb.models import precision, presets
 from prefnb.models.adapter_files import SavedAdapter, load_tensors, read_adapter
-from prefnb.models.anatomy import Model, is_peft, learns_prompt, plain_name, tower_weights, unwrapped
+from prefnb.models.anatomy import Model, head_weights, is_peft, learns_prompt, plain_name, tower_weights, unwrapped
 from prefnb.models.computed_weights import ExampleLosses, Formula
 from prefnb.models.config import PeftSettings
 from prefnb.models.merging import can_merge, merge
@@ -78,6 +78,7 @@ def _train_only(model: Model, regex: str) -> None:
         raise ConfigError(f"train_regex {regex!r} matches the whole name of no parameter. Names look like: {some}.")
     if any(map(precision.is_quantized_weight, chosen)):
         raise quantized_error(f"train_regex {regex!r}")
+    chosen |= {p for name, p in names.items() if ".original_module." not in name} & head_weights(model)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen)
 
@@ -142,7 +143,7 @@ def _fit_vocabulary(model: Model, saved: SavedAdapter) -> None:
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
 
 # %% ../../nbs/models/09_adapters.ipynb #c14
-def _make_room(old: Attached) -> Model:
+def make_room(old: Attached) -> Model:
     """Merge the model's present adapter, so that another can go on top."""
     if is_quantized(old.model):
         raise ConfigError(
@@ -239,7 +240,7 @@ def adapt(
         record.removable = False
         notify(f"the model already has an adapter ({record.name}), and training goes on with it")
     elif wants_one:
-        plain = _make_room(record) if record else unwrapped(model)
+        plain = make_room(record) if record else unwrapped(model)
         attach = partial(presets.attach, plain, adapter, peft_config, seed=seed)
         if saved:
             _fit_vocabulary(plain, saved)

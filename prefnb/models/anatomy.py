@@ -45,7 +45,7 @@ def learns_prompt(model: Model) -> bool:
 def plain_name(model: Model, name: str) -> str:
     """The name that the tensor `name` of an adapted model has in the plain model."""
     if learns_prompt(model):
-        return name.removeprefix("base_model.")
+        return name.removeprefix("base_model.").replace(".original_module.", ".")
     return _WRAPPING.sub("", name).removesuffix(".original")
 
 # %% ../../nbs/models/00_anatomy.ipynb #c08
@@ -63,6 +63,20 @@ def tower_weights(model: nn.Module) -> set[nn.Parameter]:
     return {weight for module in tower_modules(model) for weight in module.parameters(recurse=False)}
 
 # %% ../../nbs/models/00_anatomy.ipynb #c11
+def score_head(model: Model) -> nn.Module | None:
+    """The head of a sequence classifier, or None for a model that predicts tokens."""
+    inner = unwrapped(model)
+    if not type(inner).__name__.endswith("ForSequenceClassification"):
+        return None
+    return next((child for name, child in inner.named_children() if name in ("score", "classifier")), None)
+
+
+def head_weights(model: Model) -> set[nn.Parameter]:
+    """The parameters of the `score_head`."""
+    head = score_head(model)
+    return set() if head is None else set(head.parameters())
+
+# %% ../../nbs/models/00_anatomy.ipynb #c14
 Role = Literal["query", "key_or_value", "attention_out", "feed_forward_in", "feed_forward_out"]
 
 _KEY_OR_VALUE = re.compile(r"w?q?(k|v|kv)(_proj|_lin|_b_proj)?|key|value|c_attn|query_key_value", re.IGNORECASE)
@@ -115,7 +129,7 @@ def norms(model: nn.Module) -> dict[str, nn.Module]:
         if "Norm" in type(module).__name__ and list(module.parameters(recurse=False)) and module not in towers
     }
 
-# %% ../../nbs/models/00_anatomy.ipynb #c14
+# %% ../../nbs/models/00_anatomy.ipynb #c17
 def required(model: nn.Module, parts: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
     """Return `parts`, or raise a `ConfigError` if there are none."""
     if not parts:
@@ -133,7 +147,7 @@ def layer_matrices(model: nn.Module, *attention: Role) -> dict[str, nn.Module]:
         notify(f"{type(model).__name__} has no separate feed-forward matrices, so only its attention is adapted")
     return required(model, found, "attention or feed-forward matrices")
 
-# %% ../../nbs/models/00_anatomy.ipynb #c17
+# %% ../../nbs/models/00_anatomy.ipynb #c20
 def _rates(module: nn.Module) -> Iterator[tuple[object, str]]:
     """The objects and attributes from which `module` reads a dropout rate."""
     if isinstance(module, nn.modules.dropout._DropoutNd):

@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 
 from prefnb.disk import atomic, locked
 from prefnb.errors import ConfigError
-from prefnb.models.anatomy import Model, tower_weights
+from prefnb.models.anatomy import Model, head_weights, tower_weights
 
 # %% ../../nbs/models/04_computed_weights.ipynb #c05
 class Formula(nn.Module):
@@ -150,8 +150,8 @@ def add_subspace(model: nn.Module, seed: int, size: int = 20_000) -> None:
         name: Moved(subspace, index, Fastfood(size, weight.numel(), generator))
         for index, (name, weight) in enumerate(weights.items())
     }
-    towers = tower_weights(model)
-    compute_weights(model, {name: formula for name, formula in formulas.items() if weights[name] not in towers})
+    left_out = tower_weights(model) | head_weights(model)
+    compute_weights(model, {name: formula for name, formula in formulas.items() if weights[name] not in left_out})
     model.add_module("intrinsic", subspace)
 
 # %% ../../nbs/models/04_computed_weights.ipynb #c23
@@ -186,7 +186,8 @@ def top_mask(information: Mapping[str, Tensor], share: float = 0.002) -> dict[st
 def _new_mask(model: nn.Module, example_losses: ExampleLosses) -> dict[str, Tensor]:
     training = model.training
     try:
-        return top_mask(fisher(model.eval(), example_losses))
+        information, head = fisher(model.eval(), example_losses), head_weights(model)
+        return top_mask({name: values for name, values in information.items() if model.get_parameter(name) not in head})
     finally:
         model.train(training)
 

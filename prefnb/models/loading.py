@@ -6,6 +6,7 @@
 __all__ = ['load_model']
 
 # %% ../../nbs/models/10_loading.ipynb #c02
+import copy
 import importlib.util
 import logging
 import math
@@ -24,8 +25,8 @@ from torch import Tensor, nn
 from prefnb.errors import ConfigError, notify
 from prefnb.models import adapter_files as files
 from prefnb.models.adapter_files import BASE, DESCRIPTION, PEFT_CONFIG, is_checkpoint, read_adapter, read_json
-from prefnb.models.adapters import adapt
-from prefnb.models.anatomy import Model, Tokenizer, unwrapped
+from prefnb.models.adapters import adapt, adapter_on, make_room
+from prefnb.models.anatomy import Model, Tokenizer, score_head, unwrapped
 from prefnb.models.config import Dtype, ModelConfig
 from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype, keep_differentiable, quantization_of
 from prefnb.models.presets import attached, seeded
@@ -159,10 +160,16 @@ def _quantizing(
     return options
 
 
+def _is_classifier_class(names: object) -> bool:
+    return "ForSequenceClassification" in str(names)
+
+
 def auto_class(config: "PreTrainedConfig", *, text_only: bool = False) -> "AutoModel":
     """The class that loads a checkpoint with this config: all of it, or with `text_only` without a vision tower."""
     import transformers
 
+    if _is_classifier_class(config.architectures):
+        return transformers.AutoModelForSequenceClassification
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     wraps_text = config.get_text_config() is not config
@@ -212,10 +219,53 @@ def _from_pretrained(
             f"{name} lacks {len(missing)} of its model's tensors, such as {min(missing)}.{instead} "
             "To train those from random values, load it with transformers and pass the model."
         )
-    keep_differentiable(model)
-    return model
+    return accept_loaded(model)
 
 # %% ../../nbs/models/10_loading.ipynb #c13
+_OF_A_BODY = re.compile(r"_prefnb_(origin|history)|is_(loaded_in_.bit|quantized)|hf_quantizer|quantization_method")
+
+
+def as_classifier(model: Model, seed: int = 0) -> Model:
+    """A one-label classifier on the body of a causal model, with a head drawn from `seed`. A classifier stays."""
+    from transformers import AutoModelForSequenceClassification
+
+    if score_head(model):
+        return model
+    record = adapter_on(model)
+    model = make_room(record) if record else unwrapped(model)
+    config, like = model.config, model.get_input_embeddings().weight
+    config.num_labels = 1
+    with loading_errors(f"{type(model).__name__}, as a reward model,"), torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
+    if type(classifier.base_model) is not type(model.base_model) or not hasattr(classifier, "score"):
+        raise ConfigError(f"{type(model).__name__} cannot be made a reward model: its classifier has another body.")
+    setattr(classifier, classifier.base_model_prefix, model.base_model)
+    classifier.config, classifier.name_or_path = config, model.name_or_path
+    vars(classifier).update({name: value for name, value in vars(model).items() if _OF_A_BODY.fullmatch(name)})
+    trains = any(weight.requires_grad for weight in model.parameters())
+    with seeded(seed):
+        for name, weight in list(classifier.score.named_parameters()):
+            start = torch.randn(weight.shape) * getattr(config.get_text_config(), "initializer_range", 0.02)
+            classifier.score.register_parameter(name, nn.Parameter(start.to(like), trains))
+    return classifier.train(model.training)
+
+
+def is_classifier(model: "Model | str | os.PathLike[str]", revision: str | None = None) -> bool:
+    """Whether a model, or what a name leads to, is a sequence classifier."""
+    from transformers import PreTrainedConfig
+
+    if not isinstance(model, str | os.PathLike):
+        return isinstance(model, nn.Module) and score_head(model) is not None
+    with loading_errors(f"The model {model}"):
+        name = located(model)
+        folder = adapter_folder(name, revision)
+        if folder is None:
+            stored = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+            return _is_classifier_class(stored.get("architectures"))
+    task = read_json(folder / PEFT_CONFIG).get("task_type")
+    return task == "SEQ_CLS" or _is_classifier_class(read_json(folder / DESCRIPTION).get("base_class"))
+
+# %% ../../nbs/models/10_loading.ipynb #c16
 @dataclass(frozen=True)
 class _Request:
     """The arguments of one call of `load_named`."""
@@ -253,14 +303,20 @@ def _open_base(request: _Request, folder: Path, described: Mapping[str, Any], ke
         default = DTYPES.get(described.get("base_dtype", ""))
     revision = described.get("base_revision") if name == described.get("base_model") else None
     settings = replace(request.settings, model_init_kwargs=kwargs, model_revision=revision)
-    text_only = "ForCausalLM" in described.get("base_class", "ForCausalLM") and not _has_tower(keys)
+    kind = described.get("base_class", "ForCausalLM")
+    text_only = ("ForCausalLM" in kind or _is_classifier_class(kind)) and not _has_tower(keys)
     with loading_errors(f"{name}, the base of {folder},"):
         if not Path(name).exists() and Path(name).is_absolute():
             raise FileNotFoundError("it is no longer there. Give its new place as base_model.")
         base = _Request(located(name), settings, default, request.device, None, request.outer or request)
         if adapter_folder(base.name, revision):
             raise ValueError("it is now an adapter itself.")
-        return _open_checkpoint(base) if is_checkpoint(Path(base.name)) else _open_whole(base, text_only)
+        model = _open_checkpoint(base) if is_checkpoint(Path(base.name)) else _open_whole(base, text_only)
+    if is_classifier(folder):
+        model = as_classifier(model)
+        text = model.config.get_text_config()
+        text.pad_token_id = described.get("base_pad_token_id", text.pad_token_id)
+    return model
 
 
 def _has_tower(keys: Iterable[str]) -> bool:
@@ -277,7 +333,7 @@ def _open_adapter(request: _Request, folder: Path) -> Model:
     seed = read_json(folder / FACTS).get("settings", {}).get("seed", 0)  # some methods draw frozen tensors from it
     return adapt(base, adapter_file=saved, seed=seed, base_was_chosen=request.base_model is not None)
 
-# %% ../../nbs/models/10_loading.ipynb #c15
+# %% ../../nbs/models/10_loading.ipynb #c18
 def _lora_in(tensors: Iterable[str], identity: Mapping[str, Any]) -> dict[str, Any] | None:
     """The peft config of a checkpoint of format 1, which has kept only its numbers and its tensors."""
     prefix = "peft_config."
@@ -329,7 +385,7 @@ def _open_checkpoint(request: _Request) -> Model:
     files.load_by_name(model, tensors, folder)
     return model
 
-# %% ../../nbs/models/10_loading.ipynb #c17
+# %% ../../nbs/models/10_loading.ipynb #c20
 def load_named(
     source: str | os.PathLike[str],
     settings: ModelConfig,
@@ -338,8 +394,13 @@ def load_named(
     *,
     base_model: str | os.PathLike[str] | None = None,
     text_only: bool = False,
+    classifier: bool = False,
+    seed: int = 0,
 ) -> Model:
-    """Load a model, an adapter or a checkpoint. `default` replaces an unset dtype; quantised weights go to `device`."""
+    """Load a model, an adapter or a checkpoint. `default` replaces an unset dtype; quantised weights go to `device`.
+
+    With `classifier`, a causal model becomes a reward model, whose head is drawn from `seed`.
+    """
     from transformers import GenerationConfig
 
     name = located(source)
@@ -361,9 +422,9 @@ def load_named(
             unwrapped(model).generation_config = GenerationConfig.from_pretrained(folder)
     if folder is None or (folder / FACTS).exists():
         set_history(model, read_history(str(folder or name), settings.model_revision))
-    return model
+    return as_classifier(model, seed) if classifier else model
 
-# %% ../../nbs/models/10_loading.ipynb #c19
+# %% ../../nbs/models/10_loading.ipynb #c22
 def check_followed(model: Model, settings: ModelConfig, *, freezes: bool = True) -> None:
     """Refuse settings that would have loaded `model` otherwise than it is."""
     origin, quantization = origin_of(model), quantization_of(model) or {}
@@ -387,12 +448,15 @@ def accept_loaded(model: Model) -> Model:
         raise ConfigError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
     inner, record = unwrapped(model), attached(model)
     stock = type(inner).__module__.startswith("transformers.models.")
-    if stock and inner.get_output_embeddings() is None and not inner.can_generate():
+    if score_head(model):
+        if inner.config.num_labels != 1:
+            raise ConfigError(f"A reward model has one label, and this classifier has {inner.config.num_labels}.")
+    elif stock and inner.get_output_embeddings() is None and not inner.can_generate():
         raise ConfigError(f"{type(inner).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
     keep_differentiable(model)
     return record.model if record and hasattr(model, "peft_config") else model
 
-# %% ../../nbs/models/10_loading.ipynb #c20
+# %% ../../nbs/models/10_loading.ipynb #c23
 def load_model(
     model: "Model | str | os.PathLike[str]",
     *,
@@ -420,7 +484,7 @@ def load_model(
     loaded = load_named(model, settings, base_model=base_model)
     return loaded if trainable else loaded.requires_grad_(False)
 
-# %% ../../nbs/models/10_loading.ipynb #c23
+# %% ../../nbs/models/10_loading.ipynb #c26
 def _tokenizer_source(model: "Model | str | os.PathLike[str]", revision: str | None) -> tuple[str, str | None]:
     """The name and the revision under which the model's tokenizer lies."""
     if isinstance(model, str | os.PathLike):

@@ -151,7 +151,7 @@ def base_of(model: Model) -> Model:
     config._attn_implementation = "eager"  # which every machine has
     with torch.device("meta"), seeded(0):
         base = type(inner)(config)
-    base.generation_config = copy.copy(inner.generation_config)
+    base.generation_config = copy.copy(getattr(inner, "generation_config", None))
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     tensors: dict[str, Tensor] = {plain_name(model, name): tensor for name, tensor in named}
     for name, layer in layers.items():

@@ -81,6 +81,8 @@ def _mixed_layers(model: nn.Module, upcast: set[nn.Parameter]) -> set[nn.Module]
             owners.difference_update(layer.get_submodule(name).modules())
         if type(layer).__module__ == "peft.tuners.ia3.bnb":  # but not the output of this
             owners.add(layer)
+    copies = (layer for name, layer in model.named_modules() if ".modules_to_save." in name)  # nor for these
+    owners |= {layer for layer in copies if any(w.requires_grad for w in layer.parameters(recurse=False))}
     return owners | {norm for norm in norms(model).values() if any(w.requires_grad for w in norm.parameters())}
 
 

@@ -114,7 +114,7 @@ def _complete_lora(config: "LoraConfig", model: Model, new_tokens: Sequence[int]
         config.exclude_modules = "|".join(rf"{re.escape(root)}(\..*)?" for root in roots) or None
     if new_tokens and not config.trainable_token_indices:
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-        ends = ends[:1] if ends[0].weight is ends[1].weight else ends  # peft follows the tie
+        ends = ends[:1] if ends[1] is None or ends[0].weight is ends[1].weight else ends  # peft follows the tie
         rows = {name: list(new_tokens) for name, module in model.named_modules() if module in ends}
         already_trained = str([config.target_modules, config.modules_to_save])
         if not any(name.rpartition(".")[2] in already_trained for name in (*rows, "lm_head")):
@@ -133,6 +133,7 @@ def _completed(given: PeftSettings, model: Model, new_tokens: Sequence[int]) -> 
         raise ConfigError(f"peft_config must be a peft config, such as LoraConfig(), or a dict; not {given!r}.")
     shape = model.config
     task = "SEQ_2_SEQ_LM" if shape.is_encoder_decoder else "CAUSAL_LM"
+    task = "SEQ_CLS" if anatomy.score_head(model) else task  # for which peft trains a copy of the head
     if config.task_type not in (None, task):
         raise ConfigError(f"peft_config has task_type={config.task_type}, but this model needs {task}.")
     config.task_type, config.inference_mode, config.base_model_name_or_path = task, False, None
@@ -246,4 +247,6 @@ def attach(
             add_mask(model, choose_mask(model, example_losses or list, mask_stem))
         else:
             {"bitfit": add_biases, "bottleneck": add_bottlenecks, "compacter": add_compacters}[preset](model)
+    for weight in anatomy.head_weights(model):
+        weight.requires_grad_(True)
     return keep_record(model, preset, [name for name, buffer in model.named_buffers() if buffer not in buffers])

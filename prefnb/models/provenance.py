@@ -21,7 +21,7 @@ from torch import Tensor
 
 from prefnb.distributed.ranks import is_sharded
 from prefnb.models.adapter_files import BASE, DESCRIPTION, is_checkpoint, read_json
-from prefnb.models.anatomy import Model, plain_name, unwrapped
+from prefnb.models.anatomy import Model, head_weights, plain_name, unwrapped
 from prefnb.models.config import ModelConfig
 from prefnb.models.precision import DTYPES, dtype_name, frozen_dtype, quantization_of, quantized_layers, scales_of
 from prefnb.models.presets import Attached, attached, seeded
@@ -42,6 +42,8 @@ def base_tensors(model: Model) -> dict[str, Tensor]:
     """The weights that neither train nor belong to an adapter, by their plain names."""
     record = attached(model)
     held = adapter_tensors(record) if record else {name for name, w in model.named_parameters() if w.requires_grad}
+    head = head_weights(model)
+    held |= {name for name, weight in model.named_parameters() if weight in head}
     tensors = {plain_name(model, name): w.detach() for name, w in model.named_parameters() if name not in held}
     for name, layer in quantized_layers(model).items():
         scales = scales_of(layer)
@@ -67,7 +69,9 @@ def fingerprint(tensors: Mapping[str, Tensor], *, matrices: bool = True) -> str:
     return digest.hexdigest()[:16]
 
 # %% ../../nbs/models/08_provenance.ipynb #c13
-_NO_EFFECT = re.compile(r"_.*|.*(token_id|drop|dtype|version|quantization).*|use_cache|architectures|output_.*|.*_dict")
+_NO_EFFECT = re.compile(
+    r"_.*|.*(token_id|drop|dtype|version|quantiz|label|use_cache|architectures).*|output_.*|.*_dict"
+)
 
 
 def _computing_entries(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,6 +98,7 @@ class Base:
     sums: dict[str, int] | None  # None if the weights are sharded
     fingerprints: tuple[str | None, str | None]
     origin: "Origin | None"
+    pad_token_id: int | None  # by which a classifier finds the end of a text
 
     @classmethod
     def under(cls, model: Model, tensors: Mapping[str, Tensor] | None = None) -> Self:
@@ -114,6 +119,7 @@ class Base:
             sums={key: checksum(tensor.to(dtype)) for key, tensor in tensors.items()} if whole else None,
             fingerprints=(fingerprint(tensors), fingerprint(tensors, matrices=False)) if whole else (None, None),
             origin=origin,
+            pad_token_id=getattr(inner.config.get_text_config(), "pad_token_id", None),
         )
 
     @classmethod
@@ -160,6 +166,7 @@ class Base:
             "base_model": saved_at or self.name,
             "base_revision": None if saved_at else self.revision,
             "base_class": self.kind.__name__,
+            "base_pad_token_id": self.pad_token_id,
             "base_dtype": dtype_name(self.dtype),
             "base_quantization": self.quantization,
             "base_fingerprint": None if saved_at and self.quantization else self.fingerprints[0],

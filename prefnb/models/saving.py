@@ -31,7 +31,7 @@ from prefnb.errors import ConfigError, did_you_mean, notify, redact
 from prefnb.models import provenance
 from prefnb.models.adapter_files import BASE, UNTRAINED, SavedAdapter, double_rank, is_checkpoint, read_json
 from prefnb.models.adapters import adapter_on
-from prefnb.models.anatomy import Model, Tokenizer, is_peft, tower_modules, unwrapped
+from prefnb.models.anatomy import Model, Tokenizer, is_peft, score_head, tower_modules, unwrapped
 from prefnb.models.config import ModelConfig
 from prefnb.models.loading import hushed, is_saved_adapter, load_named, load_tokenizer, located
 from prefnb.models.merging import base_of, can_merge, config_of, merged_copy, writable
@@ -73,6 +73,8 @@ def write_generation_config(model: Model, tokenizer: Tokenizer, folder: Path) ->
     """Write the model's generation config, with every token at which it should stop."""
     from transformers import GenerationConfig
 
+    if score_head(model):
+        return
     config = writable(getattr(unwrapped(model), "generation_config", None) or GenerationConfig())
     ends = stop_tokens(unwrapped(model), tokenizer)
     config.eos_token_id, config._from_model_config = ends[0] if len(ends) == 1 else ends or None, False
@@ -188,7 +190,11 @@ def card_of(facts: Mapping[str, Any], model: Model) -> str:
     history, form, quantization = facts["history"], facts["saved_as"], quantization_of(model)
     kind = "Seq2SeqLM" if model.config.is_encoder_decoder else "ImageTextToText" if tower_modules(model) else "CausalLM"
     more = f", quantization_config={quantization!r}" if quantization else ""
-    example = _OPENS_WITH[form].format(auto=f"AutoModelFor{kind}", more=more)
+    example = _OPENS_WITH[form]
+    if score_head(model):
+        kind, example = "SequenceClassification", re.sub(r", GenerationConfig|base\.generation_config.*\n", "", example)
+        more += f", num_labels=1, pad_token_id={model.config.get_text_config().pad_token_id}"
+    example = example.format(auto=f"AutoModelFor{kind}", more=more)
     library = {"whole model": "transformers", "peft adapter": "peft"}.get(form, "prefnb")
     header = [f"library_name: {library}", "tags: [prefnb]"]
     if history["on_hub"]:
@@ -253,7 +259,7 @@ def _write_adapter(
         write_whole(base_of(model), tokenizer, draft / BASE)
         description = base.description(str(folder / BASE))
         notify(f"the model under the adapter exists nowhere else, so it is saved too, in {folder / BASE}")
-    elif unknown_ends:
+    elif unknown_ends and not score_head(model):
         ends = " and ".join(tokenizer.convert_ids_to_tokens(sorted(unknown_ends)))
         notify(f"the base does not stop at {ends}: use the adapter's generation_config.json with peft, or merge")
     if named and record.first_factors:

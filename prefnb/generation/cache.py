@@ -9,7 +9,7 @@ __all__ = []
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -191,7 +191,7 @@ class Prefill(TreeMasks):
         self.branches = CachedBranches(tree, cache, partial(_padded_runs, runs, *states))
 
     def under(self, rule: MaskFunction) -> TreeMask:
-        return _PrefillMask(self, self.cache.window(next(self._masks), rule)[0])
+        return _PrefillTreeMask(self, self.cache.window(next(self._masks), rule)[0])
 
     def with_known(self, new: Tensor) -> Tensor:
         """Store a layer's keys or values `[1, heads, N, d]`, and return them with the known ones filled in."""
@@ -212,7 +212,7 @@ def _padded_runs(runs: Sequence[Indices], before: int, after: Tensor) -> Chains:
     return Chains(tokens.view(len(runs), -1), sizes, places, torch.full_like(after, before), after)
 
 
-class _PrefillMask(TreeMask):
+class _PrefillTreeMask(TreeMask):
     def __init__(self, call: Prefill, earliest: Indices) -> None:
         super().__init__(call.tree, earliest, call.device)
         self.store = call.with_known
@@ -222,9 +222,19 @@ class _PrefillMask(TreeMask):
         return super().attend(query, self.store(key), self.store(value), style)
 
 # %% ../../nbs/generation/02_cache.ipynb #c16
+@lru_cache
+def _sums_in_fp32(device: torch.device, precision: torch.dtype) -> bool:
+    """Whether the device can return a batched product of half-precision inputs unrounded."""
+    ones = torch.ones(2, 8, 8, device=device, dtype=precision)
+    try:
+        return torch.bmm(ones, ones, out_dtype=torch.float32).dtype == torch.float32
+    except RuntimeError:
+        return False
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A batched matrix product with an fp32 result."""
-    if right.is_cuda and right.dtype != torch.float32 and right.numel():
+    if right.dtype != torch.float32 and right.numel() and _sums_in_fp32(right.device, right.dtype):
         return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
@@ -249,7 +259,9 @@ class Decode(TreeMasks):
         own = lengths + torch.arange(self.extent, device=self.device)
         first = here[position]
         seen = torch.cat([(first <= prompt) & (prompt < lengths), (first <= own) & (own <= position)], 1)
-        return _DecodeMask(self, earliest, (~seen[:, None]).float() * -1e30)  # finite, since an idle slot sees nothing
+        return _DecodeTreeMask(
+            self, earliest, (~seen[:, None]).float() * -1e30
+        )  # finite, since an idle slot sees nothing
 
     def with_known(self, new: Tensor) -> list[Tensor]:
         """Store a layer's keys or values `[1, heads, n, d]`, and return the three levels as `[batch, tokens, d]`."""
@@ -263,7 +275,7 @@ def _single_tokens(slots: Tensor) -> Chains:
     return Chains(order[:, None], torch.ones_like(order), order, slots, slots)
 
 
-class _DecodeMask(TreeMask):
+class _DecodeTreeMask(TreeMask):
     def __init__(self, call: Decode, earliest: Indices, bias: Tensor) -> None:
         super().__init__(call.tree, earliest, call.device)
         self.call, self.bias = call, bias  # [slots, 1, keys]

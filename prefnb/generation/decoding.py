@@ -23,7 +23,7 @@ from prefnb.data.examples import Ids
 from prefnb.distributed import devices
 from prefnb.generation.cache import Cache, Decode, Layout, Prefill, one_token_patches
 from prefnb.generation.drawing import Completion, Draws
-from prefnb.scoring.accelerators import upload, upload_all
+from prefnb.scoring.accelerators import upload_all
 from prefnb.scoring.attention import tree_attention
 from prefnb.scoring.cpu import product
 from prefnb.scoring.forward import Patch, Patches, device_of, patched
@@ -83,9 +83,9 @@ def can_replay(device: torch.device) -> bool:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> torch.Stream:
     """The stream for recording. There is one, since cuBLAS keeps a workspace for each."""
-    stream: torch.cuda.Stream = torch.get_device_module(device).Stream(device)
+    stream: torch.Stream = torch.get_device_module(device).Stream(device)
     return stream
 
 
@@ -103,7 +103,7 @@ class Replayed:
             elif self.waits:
                 self.step()
             else:
-                self.graph.replay()
+                self._replay()
 
     def _watched(self) -> bool:
         usual, side, mode = self.module.current_stream(), _side_stream(self.device), self.module.get_sync_debug_mode()
@@ -119,11 +119,12 @@ class Replayed:
         return any("called a synchronizing" in str(warning.message) for warning in heard)
 
     @cached_property
-    def graph(self) -> torch.cuda.CUDAGraph:
-        graph: torch.cuda.CUDAGraph = self.module.CUDAGraph()
+    def _replay(self) -> Callable[[], None]:
+        graph = self.module.CUDAGraph()
         with self.module.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local"):
             self.step()
-        return graph
+        replay: Callable[[], None] = graph.replay
+        return replay
 
 # %% ../../nbs/generation/03_decoding.ipynb #c09
 @dataclass(frozen=True, eq=False)
@@ -263,10 +264,8 @@ class Decoding:
         if steps <= 0:
             return
         extent = min(int(self.counts[slots].max()) + steps - 1, layout.answer)
-        if self.device.type == "cpu":
-            step = partial(self._step, upload(slots, self.device), extent)
-        else:
-            step = self._static_step(extent)
+        on_cpu = self.device.type == "cpu"
+        step = partial(self._step, torch.from_numpy(slots), extent) if on_cpu else self._static_step(extent)
         for _ in range(steps):
             step()
         self.counts[slots] += steps

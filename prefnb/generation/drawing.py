@@ -77,7 +77,7 @@ def uniforms(keys: Tensor, steps: Tensor, count: int) -> Tensor:
     bits = keys[:, None] + (steps[:, None] * count + torch.arange(1, count + 1, device=keys.device)) * _GAMMA
     bits = (bits ^ _shifted(bits, 30)) * _FIRST
     bits = (bits ^ _shifted(bits, 27)) * _SECOND
-    return (_shifted(bits, 41).float() + 0.5) / 2**23
+    return _shifted(bits, 41).float().add_(0.5).div_(2**23)
 
 # %% ../../nbs/generation/01_drawing.ipynb #c10
 def race(weights: Tensor, keys: Tensor, steps: Tensor) -> Tensor:
@@ -88,7 +88,8 @@ def race(weights: Tensor, keys: Tensor, steps: Tensor) -> Tensor:
     waits = -uniforms(keys, steps, lines.shape[1] + width).log()
     line = (lines.sum(2) / waits[:, width:]).argmax(1)
     in_line = lines.gather(1, line[:, None, None].expand(rows, 1, width))[:, 0]
-    return (line * width + (in_line / waits[:, :width]).argmax(1)).clamp(max=words - 1)  # a NaN may win in the padding
+    word = line * width + (in_line / waits[:, :width]).argmax(1)
+    return torch.clamp(word, max=words - 1)  # a NaN may win in the padding
 
 # %% ../../nbs/generation/01_drawing.ipynb #c15
 def _descending(probabilities: Tensor) -> Tensor:

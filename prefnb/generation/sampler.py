@@ -77,6 +77,7 @@ class Sampler:
 
     `cache_tokens` bounds the tokens whose keys and values are held: by default 1 GiB of them on a CPU, and half of an
     accelerator's free memory. `micro_batch_tokens` bounds the tokens in one call of the model.
+    Unless it is `quiet`, the sampler says once if the model takes the slower way.
     """
 
     def __init__(
@@ -85,6 +86,8 @@ class Sampler:
         tokenizer: "Tokenizer | None" = None,
         cache_tokens: int | None = None,
         micro_batch_tokens: int | None = None,
+        *,
+        quiet: bool = False,
     ) -> None:
         self.model, self.cache_tokens, self.micro_batch_tokens = model, cache_tokens, micro_batch_tokens
         self.stops = stop_tokens(unwrapped(model), tokenizer)
@@ -93,7 +96,7 @@ class Sampler:
         self.shares: bool | None = None  # whether the model takes the fast way; set by the first call
         self.replay = False
         self._token_bytes = self._state_bytes = 0
-        self._told = False
+        self._told = quiet
 
     def __call__(self, requests: Sequence[Request], settings: SamplingSettings, seed: int = 0) -> list[Completion]:
         """An answer for each request. It depends on `seed`, the prompt and the stream, and on no other request."""
@@ -243,7 +246,7 @@ class Sampler:
 def generate(model: Model, tokenizer: Tokenizer, prompts: Sequence[Ids], max_new_tokens: int) -> list[str]:
     """The model's greedy answer to each prompt, without special tokens."""
     settings = SamplingSettings(max_new_tokens=max_new_tokens, temperature=0)
-    answers = Sampler(model, tokenizer)([Request(prompt) for prompt in prompts], settings)
+    answers = Sampler(model, tokenizer, quiet=True)([Request(prompt) for prompt in prompts], settings)
     return [text_of(answer, tokenizer) for answer in answers]
 
 

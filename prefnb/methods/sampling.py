@@ -23,6 +23,7 @@ from prefnb.errors import ConfigError, DataError
 from prefnb.generation.drawing import Request, SamplingSettings
 from prefnb.generation.sampler import Sampler, text_of
 from prefnb.models.anatomy import Model, Tokenizer
+from prefnb.models.config import Dtype
 from prefnb.models.loading import load_model, load_tokenizer
 from prefnb.scoring.forward import device_of
 from prefnb.settings import setting, settings
@@ -78,7 +79,7 @@ def sample(
     max_length: int | None = None,
     bf16: bool = False,
     trust_remote_code: bool = False,
-    dtype: str | torch.dtype | None = None,
+    dtype: Dtype | torch.dtype | None = None,
     model_revision: str | None = None,
     model_init_kwargs: Mapping[str, Any] | None = None,
     load_in_4bit: bool = False,

@@ -2941,6 +2941,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'prefnb.running.reports._loss_interval': ( 'running/reports.html#_loss_interval',
                                                                                    'prefnb/running/reports.py'),
                                         'prefnb.running.reports._opening': ('running/reports.html#_opening', 'prefnb/running/reports.py'),
+                                        'prefnb.running.reports._reward_interval': ( 'running/reports.html#_reward_interval',
+                                                                                     'prefnb/running/reports.py'),
                                         'prefnb.running.reports._versions': ('running/reports.html#_versions', 'prefnb/running/reports.py'),
                                         'prefnb.running.reports._with_interval': ( 'running/reports.html#_with_interval',
                                                                                    'prefnb/running/reports.py'),

@@ -119,7 +119,7 @@ def _torchrun_flags(given: Mapping[str, Any], others: Sequence[str]) -> list[str
 def _run(**given: Any) -> int:
     """Run a recipe; the same command again resumes it.
 
-    RECIPE is dpo, sft, kto, fewshot, or a notebook's path. With --nproc, every other flag of torchrun works too.
+    RECIPE is dpo, sft, kto, reward, grpo, fewshot, or a notebook's path. --nproc admits all of torchrun's flags.
     """
     recipe, parameters, flags = _read_recipe(given)
 
@@ -159,7 +159,7 @@ def _sweep(grid: Pairs, **given: Any) -> int:
 def _new(recipe: str, path: str | None) -> None:
     """Copy a recipe, to edit it.
 
-    RECIPE is dpo, sft, kto or fewshot. PATH is a file or a folder, by default the current one.
+    RECIPE is dpo, sft, kto, reward, grpo or fewshot. PATH is a file or a folder, by default the current one.
     """
     from prefnb.running.recipe import copy_recipe
 

@@ -56,8 +56,9 @@ def redact(value: T, secrets: Iterable[str] = ()) -> T:
     elif isinstance(value, Mapping):
         result = {name: HIDDEN if _is_secret(name, item) else redact(item, secrets) for name, item in value.items()}
     elif isinstance(value, list | tuple):
-        result = [redact(item, secrets) for item in value]
-    return cast(T, tuple(result) if isinstance(value, tuple) else result)
+        items = [redact(item, secrets) for item in value]
+        result = tuple(items) if isinstance(value, tuple) else items
+    return cast(T, result)
 
 
 def _hidden(found: re.Match[str]) -> str:

@@ -24,7 +24,13 @@ from prefnb.cli import main
 from prefnb.running.parameters import read_parameters
 from prefnb.running.recipe import Recipe, configure, shipped
 
-CONFIGS = {"dpo": "DPOConfig", "sft": "SFTConfig", "kto": "KTOConfig", "fewshot": "ChoiceConfig"}
+CONFIGS = {
+    "dpo": "DPOConfig",
+    "sft": "SFTConfig",
+    "kto": "KTOConfig",
+    "fewshot": "ChoiceConfig",
+    "reward": "RewardConfig",
+}
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import torch
 from matplotlib.text import Text
 from processes import Command, flags, logged, prefnb, run_here, save_tiny_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from prefnb import ConfigError, DPOConfig, load_examples, load_runs
 from prefnb.running.recipe import shipped, shipped_recipes
@@ -165,7 +165,14 @@ def test_recipes_on_other_data_and_settings(tmp_path, model, name, data, paramet
         AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "kto", "fewshot"])
+def test_the_reward_recipe_learns_the_shipped_pairs(tmp_path, model):
+    variables = by_hand("reward", model=str(model), output_dir=str(tmp_path), learning_rate=3e-3)
+    [held_out] = variables["predictions"].values()
+    assert len(held_out) == 32 and (held_out.margin > 0).mean() > 0.9
+    assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "model").num_labels == 1
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "kto", "reward", "fewshot"])
 def test_samples_0_quotes_no_row_and_cells_can_run_twice(tmp_path, model, monkeypatch, capsys, caplog, name):
     shown = []
     monkeypatch.setattr(logging.getLogger("prefnb"), "filters", [])

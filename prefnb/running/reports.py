@@ -62,12 +62,19 @@ def _loss_interval(rows: "pd.DataFrame") -> list[float]:
     return [loss, max(0.0, loss - half), loss + half]
 
 
+def _reward_interval(rows: "pd.DataFrame") -> list[float]:
+    """The mean reward of sampled answers. Those to one prompt are alike, so the interval is taken over prompts."""
+    means = rows.groupby([name for name in ("set", "group") if name in rows]).reward.mean().dropna()
+    half = 1.96 * float(means.sem()) if len(means) > 1 else 0.0
+    return [float(means.mean()) + shift for shift in (0, -half, half)]
+
+
 def _with_interval(values: Sequence[float]) -> str:
     return "{:.3f} (95% interval: {:.3f} to {:.3f})".format(*values)
 
 # %% ../../nbs/running/07_reports.ipynb #c09
 def report_results(predictions: Mapping[str, "pd.DataFrame"]) -> None:
-    """Show the accuracy, or else the loss, of what `predict` gave for each named set. A sweep compares them."""
+    """Show the accuracy, reward or loss in what `predict` gave for each named set. A sweep compares them."""
     from prefnb.views.predictions import intervals, show_accuracy
 
     judged = {name: rows for name, rows in predictions.items() if {"margin", "prediction"} & set(rows.columns)}
@@ -75,7 +82,9 @@ def report_results(predictions: Mapping[str, "pd.DataFrame"]) -> None:
         found = {f"{name} accuracy": list(one[:3]) for name, one in intervals(judged)[0].items()}
         view = show_accuracy(judged)
     else:
-        found = {f"{name} loss": _loss_interval(rows) for name, rows in predictions.items() if len(rows) > 1}
+        sampled = any("advantage" in rows for rows in predictions.values())
+        metric, interval = ("reward", _reward_interval) if sampled else ("loss", _loss_interval)
+        found = {f"{name} {metric}": interval(rows) for name, rows in predictions.items() if len(rows) > 1}
         lines = {name: _with_interval(values) for name, values in found.items()}
         view = View(card("", facts(lines)), "\n".join(f"{name}: {line}" for name, line in lines.items()))
     _display(view, "results", {name.replace(" ", "_"): values for name, values in found.items()})

@@ -3030,6 +3030,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'prefnb.scoring.attention.Block': ('scoring/attention.html#block', 'prefnb/scoring/attention.py'),
                                           'prefnb.scoring.attention.TreeMask': ( 'scoring/attention.html#treemask',
                                                                                  'prefnb/scoring/attention.py'),
+                                          'prefnb.scoring.attention.TreeMask.__getitem__': ( 'scoring/attention.html#treemask.__getitem__',
+                                                                                             'prefnb/scoring/attention.py'),
                                           'prefnb.scoring.attention.TreeMask.__init__': ( 'scoring/attention.html#treemask.__init__',
                                                                                           'prefnb/scoring/attention.py'),
                                           'prefnb.scoring.attention.TreeMask._block': ( 'scoring/attention.html#treemask._block',

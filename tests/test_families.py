@@ -19,6 +19,9 @@ TABLE = re.compile(r"\| Family .*\n(\|.*\n)*")
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 6}
 EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 CHUNKED = {"attention_chunk_size": 20, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+GEMMA4 |= {"num_kv_shared_layers": 2, "global_head_dim": 8}
+GEMMA4 |= {"vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8}
 JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
 
 FAMILIES = [  # name, what it has beside attention, how to make it, its type, its settings, and its chat templates
@@ -31,6 +34,7 @@ FAMILIES = [  # name, what it has beside attention, how to make it, its type, it
     ("Qwen3.5 MoE (text)", "delta rule, experts", hybrid, "qwen3_5_moe_text", {}, "qwen3_5_think"),
     ("Qwen3-Next", "delta rule, experts", hybrid, "qwen3_next", {}, "qwen3_coder_next"),
     ("Gemma 3", "sliding window, vision tower", wrapper, "gemma3", {}, "gemma3"),
+    ("Gemma 4 (text)", "sliding window, shared keys", tiny_model, "gemma4_text", GEMMA4, "gemma4"),
     ("Mistral 3", "vision tower", wrapper, "mistral3", {}, "mistral_medium_3_5"),
     ("Mistral 7B", "sliding window", tiny_model, "mistral", {"sliding_window": 20}, "mistral mistral_v2 mistral_v3"),
     ("GLM-4.5", "experts", tiny_model, "glm4_moe", EXPERTS, "glm4moe glm4_7"),

@@ -126,6 +126,12 @@ class TreeMask:
         self.carry = Carry()  # has the keys and values of the tree's known tokens
         self._plans: dict[bool, list[tuple[Block, Tensor, Tensor | None]]] = {}
 
+    def __getitem__(self, index: object) -> "TreeMask":
+        """The mask itself, for a slice that takes all of it, as Gemma 4 makes for its layers that share keys."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NoTree("its attention cannot be replaced")
+        return self
+
     def build(self) -> None:
         """Do ahead of the model's call what its first layer would otherwise wait for."""
         self._plan(fused=True)

@@ -35,7 +35,8 @@ def _table_of(source: Answers) -> "pd.DataFrame":
     if not isinstance(source, str | os.PathLike):
         if source.generation is None:
             raise DataError("This trainer has sampled nothing yet. Train it, or show trainer.predict(rows).")
-        return source.generation.table()
+        latest: pd.DataFrame = source.generation.table()
+        return latest
     path = Path(source, "completions.jsonl") if Path(source).is_dir() else Path(source)
     try:
         logged = pd.DataFrame([json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]])

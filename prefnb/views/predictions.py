@@ -295,7 +295,7 @@ def _pairs(source: Predictions, data: object) -> pd.DataFrame:
     found = _with_margins(source, data)
     if "chosen" not in found:
         raise DataError("This view needs pairs: pass a DPO or reward trainer, or what its predict() returned.")
-    return found[np.isfinite(found.margin)]
+    return found[found["margin"].abs() < math.inf]
 
 # %% ../../nbs/views/04_predictions.ipynb #c34
 def plot_calibration(source: Predictions, ax: "Axes | None" = None, *, data: object = None) -> "Axes":
@@ -326,7 +326,7 @@ def plot_reward_by_length(source: Predictions, ax: "Axes | None" = None, *, data
     answers = pd.concat(sides)
     if "answer" in answers:  # the pairs of a ranked list share answers
         answers = answers.drop_duplicates()
-    correlation = answers[["tokens", "reward"]].corr("spearman").iloc[0, 1]
+    correlation = answers[["tokens", "reward"]].corr("spearman").to_numpy()[0, 1]
     longer = (np.sign(pairs.chosen_tokens.to_numpy() - pairs.rejected_tokens.to_numpy()).mean() + 1) / 2
     ax.set_xlabel("tokens in the answer", fontsize=9)
     ax.set_ylabel("reward", fontsize=9)

@@ -56,6 +56,7 @@ def measure(side, task, rows, folder, options):
         task["rate"],
         options=options,
         lora=task["lora"],
+        reward=task["reward"],
     )
     with contextlib.redirect_stdout(sys.stderr):
         start = time.perf_counter()
@@ -64,11 +65,21 @@ def measure(side, task, rows, folder, options):
     device = devices.pick_device()
     found = {"seconds": seconds, "gib": devices.peak_memory(device) / 2**30, "losses": outcome.losses}
     found["device"] = f"{device.type}, {torch.get_num_threads()} threads"
-    if outcome.trainer and not job.lora:
+    if outcome.trainer and not job.lora and not job.reward:
         passes = {"dpo": 4, "ranked": 4, "sft": 6}[task["job"]] - (side == "cached" and task["job"] != "sft")
         step = len(rows) if task["job"] == "sft" else task["batch"]
         found |= {"flop": passes * forward_flop(outcome.trainer, step), "peak": matrix_peak(device, task["bf16"])}
     return found
+
+
+def with_reward_head(name, folder):
+    """Save the model with a new scalar head, so that both sides start from the same one."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
+
+    set_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(name, num_labels=1).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
 
 
 def forward_flop(trainer, step):
@@ -143,6 +154,7 @@ def main():
     parser.add_argument("--rate", type=float, default=1e-6, help="learning rate")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--lora", action="store_true", help="rank 16 on every linear layer, on both sides")
+    parser.add_argument("--reward", action="store_true", help="train a reward model on the pairs, not DPO")
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="in this order; none: only report")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="other settings for TRL's config")
@@ -156,16 +168,17 @@ def main():
     with args.file.open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in itertools.islice(filter(str.strip, lines), args.rows)]
     task = {"file": args.file.name, "rows": len(rows)}
-    task |= {name: getattr(args, name) for name in ("job", "batch", "model", "rate", "bf16", "lora")}
+    task |= {name: getattr(args, name) for name in ("job", "batch", "model", "rate", "bf16", "lora", "reward")}
     kept = args.results.read_text().splitlines() if args.results and args.results.exists() else []
     runs = [run for run in map(json.loads, kept) if run["task"] == task]
     with tempfile.TemporaryDirectory() as folder:
+        model = with_reward_head(args.model, f"{folder}/classifier") if args.reward and order else args.model
         for side in order * args.repeats:
             for name in ["run"] if side == "cached" else ["run", "cache"] if side in ("prefnb", "mkl") else []:
                 shutil.rmtree(Path(folder, name), ignore_errors=True)
             options = args.trl if side == "trl" else args.prefnb
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found = process.submit(measure, side, task, rows, folder, options).result()
+                found = process.submit(measure, side, task | {"model": model}, rows, folder, options).result()
             runs.append({"task": task, "side": side, "options": options, **found})
             if args.results:
                 with args.results.open("a") as file:

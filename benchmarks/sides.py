@@ -1,15 +1,12 @@
-"""The contenders of compare.py and device_check.py: prefnb, TRL, and plain padded PyTorch.
+"""The contenders of compare.py: prefnb and TRL.
 
 Each does a whole job on `rows`, in their order, with the same optimiser, and returns an `Outcome`. None saves a model.
 """
 
-import copy
 from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn.functional import cross_entropy, logsigmoid
-from torch.nn.utils.rnn import pad_sequence
 
 from prefnb.distributed import devices
 
@@ -28,6 +25,7 @@ class Job:
     tokenizer: object = None
     options: dict = field(default_factory=dict)  # further settings for the side's own config
     lora: bool = False
+    reward: bool = False  # train a reward model on the pairs, in place of DPO
 
     def lora_config(self):
         """Rank 16 on every linear layer, if the job trains LoRA."""
@@ -66,6 +64,8 @@ def run_prefnb(job):
         "ranked": {"beta": BETA, "group_by_prompt": True},
         "sft": {"packed_sequence_size": 1024, "global_batch_size": len(job.rows)},
     }[job.kind]
+    if job.reward:
+        name, own = "Reward", {"group_by_prompt": job.kind == "ranked"}
     settings = {
         "global_batch_size": job.batch,
         "shuffle": False,
@@ -108,6 +108,8 @@ def run_trl(job):
     torch.manual_seed(42)  # as prefnb seeds an adapter
     if job.kind == "sft":
         trainer = trl.SFTTrainer(job.model, trl.SFTConfig(**settings), **given)
+    elif job.reward:
+        trainer = trl.RewardTrainer(job.model, trl.RewardConfig(**settings), **given)
     else:
         trainer = trl.DPOTrainer(job.model, args=trl.DPOConfig(beta=BETA, **settings), **given)
     trainer.train()
@@ -121,46 +123,3 @@ def _pairs_per_step(job):
     if len(set(steps[:-1])) > 1 or steps[-1] > steps[0]:
         raise SystemExit(f"Steps of {job.batch} prompts hold {steps} pairs, which TRL cannot match. Change --batch.")
     return steps[0]
-
-
-def run_padded(job):
-    """DPO in plain PyTorch, with a second model as the reference, on two padded rows for each pair."""
-    device = devices.pick_device()
-    model = job.model.to(device).eval()  # no dropout
-    reference = copy.deepcopy(model)
-    optimizer = torch.optim.AdamW(model.parameters(), job.learning_rate, weight_decay=0.0, fused=True)
-
-    def scored(model, rows):
-        with devices.autocast(device, torch.bfloat16 if job.bf16 else torch.float32):
-            return _padded_logps(model, job.tokenizer, rows)
-
-    outcome = Outcome([])
-    for start in range(0, len(job.rows), job.batch):
-        rows = job.rows[start : start + job.batch]
-        with torch.no_grad():
-            before = scored(reference, rows)
-        chosen, rejected = (scored(model, rows) - before).unbind(1)
-        loss = -logsigmoid(BETA * (chosen - rejected)).mean()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        outcome.losses.append(loss.item())
-    return outcome
-
-
-def _padded_logps(model, tokenizer, rows):
-    """`[rows, 2]`. Right padding needs no mask, and only the answers' positions go through the head."""
-
-    def padded(lists, value=0):
-        return pad_sequence([torch.tensor(ids) for ids in lists], True, value).to(model.device)
-
-    prompts = tokenizer([row["prompt"] for row in rows for _ in range(2)]).input_ids
-    texts = [row[side] for row in rows for side in ("chosen", "rejected")]
-    answers = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
-    pairs = list(zip(prompts, answers, strict=True))
-    hidden = model.base_model(padded([p + a for p, a in pairs]), use_cache=False).last_hidden_state
-    places = padded([list(range(len(p) - 1, len(p) + len(a) - 1)) for p, a in pairs])
-    logits = model.get_output_embeddings()(hidden.take_along_dim(places[..., None], 1))
-    logps = -cross_entropy(logits.float().flatten(0, 1), padded(answers, -100).flatten(), reduction="none")
-    return logps.view(len(rows), 2, -1).sum(-1)

@@ -33,8 +33,14 @@ if TYPE_CHECKING:
     from prefnb.methods.choice import ChoiceTrainer as ChoiceTrainer
     from prefnb.methods.dpo import DPOConfig as DPOConfig
     from prefnb.methods.dpo import DPOTrainer as DPOTrainer
+    from prefnb.methods.grpo import GRPOConfig as GRPOConfig
+    from prefnb.methods.grpo import GRPOTrainer as GRPOTrainer
     from prefnb.methods.kto import KTOConfig as KTOConfig
     from prefnb.methods.kto import KTOTrainer as KTOTrainer
+    from prefnb.methods.reward import RewardConfig as RewardConfig
+    from prefnb.methods.reward import RewardTrainer as RewardTrainer
+    from prefnb.methods.rloo import RLOOConfig as RLOOConfig
+    from prefnb.methods.rloo import RLOOTrainer as RLOOTrainer
     from prefnb.methods.sampling import sample as sample
     from prefnb.methods.scoring import score as score
     from prefnb.methods.sft import SFTConfig as SFTConfig

@@ -21,7 +21,7 @@ from prefnb.scoring.scores import Scores
 
 T = TypeVar("T")
 Scope = Literal["step", "example"]
-Need = Literal["entropy", "log_sum_p2", "cpu"]  # more scores; tensors on the CPU, and not on the model's device
+Need = Literal["entropy", "log_sum_p2", "reward", "cpu"]  # more scores; a scalar head's; tensors on the CPU
 
 # %% ../../nbs/losses/00_objective.ipynb #c04
 def _number_type(

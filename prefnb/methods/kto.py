@@ -8,7 +8,7 @@ __all__ = ['KTOConfig', 'KTOTrainer']
 # %% ../../nbs/methods/02_kto.ipynb #c02
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from pandas import DataFrame
@@ -18,6 +18,7 @@ from prefnb.errors import ConfigError, notify
 from prefnb.losses.objective import Objective, Step
 from prefnb.losses.unpaired import UnpairedSettings, labels, log_ratios, unpaired_objective
 from prefnb.settings import setting, settings
+from prefnb.training.batches import MappedExamples
 from prefnb.training.config import TrainingConfig
 from prefnb.training.evaluation import decoded, example_table
 from prefnb.training.trainer import Trainer
@@ -39,33 +40,18 @@ class KTOConfig(UnpairedSettings, TrainingConfig):
             raise ConfigError("desirable_weight and undesirable_weight are both 0, so nothing would be learnt.")
 
 # %% ../../nbs/methods/02_kto.ipynb #c05
-class Partnered(Sequence[Tokenized]):
-    """Unpaired examples, each with some other row's answer added to its own."""
+class Partners:
+    """Gives each unpaired example some other row's answer, as its second."""
 
-    def __init__(self, data: Sequence[Tokenized], *, seed: int, max_length: int | None) -> None:
-        self.store, self.seed, self.max_length = data, seed, max_length
+    def __init__(self, store: Sequence[Tokenized], *, seed: int, max_length: int | None) -> None:
+        self.store, self.seed, self.max_length = store, seed, max_length
         self._complained = False
 
-    def __getattr__(self, name: str) -> Any:
-        """The store's `report` and fingerprints are this sequence's too."""
-        return getattr(vars(self).get("store"), name)
-
-    def __len__(self) -> int:
-        return len(self.store)
-
-    @overload
-    def __getitem__(self, index: int) -> Tokenized: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Tokenized]: ...
-    def __getitem__(self, index: int | slice) -> Tokenized | list[Tokenized]:
-        at = range(len(self))[index]
-        return [self._partnered(each) for each in at] if isinstance(at, range) else self._partnered(at)
-
-    def _partnered(self, index: int) -> Tokenized:
+    def __call__(self, index: int) -> Tokenized:
         own = self.store[index]
         room = slice(None if self.max_length is None else self.max_length - len(own.prompt))
         draw = np.random.default_rng([self.seed, index])
-        for candidate in draw.choice(len(self), min(len(self), _CANDIDATES), replace=False):
+        for candidate in draw.choice(len(self.store), min(len(self.store), _CANDIDATES), replace=False):
             other = self.store[int(candidate)]
             answer, scored = other.answers[0][room], other.scored[0][room]
             if (
@@ -121,7 +107,7 @@ class KTOTrainer(Trainer[KTOConfig]):
         if self.args.loss_type != "kto":
             return data
         limit = None if self.model.config.is_encoder_decoder else data.report.limit  # there, answers have their own
-        return Partnered(data, seed=self.args.seed, max_length=limit)
+        return MappedExamples(data, Partners(data, seed=self.args.seed, max_length=limit))
 
     def prediction_table(self, step: Step) -> DataFrame:
         """A line for each row. `margin` is the reward, with its sign turned for a bad answer."""

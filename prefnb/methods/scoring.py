@@ -7,18 +7,20 @@ __all__ = ['score']
 
 # %% ../../nbs/methods/09_scoring.ipynb #c02
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from prefnb.data.config import DataConfig, context_length
+from prefnb.data.examples import Tokenized
 from prefnb.data.loading import load_examples
 from prefnb.data.preparing import prepare
 from prefnb.distributed import devices
 from prefnb.errors import ConfigError
+from prefnb.methods.reward import for_rewards
 from prefnb.models.anatomy import Model, Tokenizer
-from prefnb.models.loading import load_model, load_tokenizer
+from prefnb.models.loading import is_classifier, load_model, load_tokenizer
 from prefnb.scoring.cpu import tuned
 from prefnb.scoring.forward import device_of
 from prefnb.scoring.rewards import make_scorer
@@ -40,7 +42,7 @@ def score(
     micro_batch_tokens: int = 1024,
     bf16: bool = False,
     trust_remote_code: bool = False,
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] | torch.dtype | None = None,
+    dtype: str | torch.dtype | None = None,
     model_revision: str | None = None,
     model_init_kwargs: Mapping[str, object] | None = None,
     load_in_4bit: bool = False,
@@ -48,6 +50,8 @@ def score(
     **data_settings: Any,
 ) -> "pd.DataFrame":
     """Score each answer, as a table in input order: `example`, `answer`, its scored `tokens`, their summed `logp`.
+
+    Of a reward model, which is any classifier with one label, the last column is the answer's `reward`.
 
     `model` and `source` are as for a trainer. `data_settings` are a trainer's too, such as `columns` or `on_bad_row`.
     A conversation is one answer: all of its assistant turns.
@@ -75,8 +79,13 @@ def score(
     if by_name:
         model.to(devices.pick_device())
     seq2seq, context = model.config.is_encoder_decoder, context_length(model.config)
-    data = prepare(examples, tokenizer, config, job="score", encoder_decoder=seq2seq, context=context)
+    rates = is_classifier(model)
+    data: Sequence[Tokenized] = prepare(
+        examples, tokenizer, config, job="rate" if rates else "score", encoder_decoder=seq2seq, context=context
+    )
     scorer, rows = make_scorer(model, micro_batch_tokens=micro_batch_tokens), []
+    if rates:
+        data, scorer.needs = for_rewards(data, tokenizer, model.config), ["reward"]
     with evaluating(model), tuned(model), devices.autocast(device_of(model), torch.bfloat16 if bf16 else torch.float32):
         for start in range(0, len(data), _WINDOW):
             window = [data[index] for index in range(start, min(start + _WINDOW, len(data)))]
@@ -89,9 +98,7 @@ def score(
                 for one, chat in zip(window, whole, strict=True)
                 for k in range(len(one.answers))
             ]
-            rows += [
-                (*name, *found)
-                for name, *found in zip(names, scores.tokens.tolist(), scores.summed.tolist(), strict=True)
-            ]
-    table = pd.DataFrame(rows, columns=["example", "answer", "tokens", "logp"])
+            tokens = [len(answer) for one in window for answer in one.answers] if rates else scores.tokens.tolist()
+            rows += [(*name, *found) for name, *found in zip(names, tokens, scores.summed.tolist(), strict=True)]
+    table = pd.DataFrame(rows, columns=["example", "answer", "tokens", "reward" if rates else "logp"])
     return table.groupby(["example", "answer"], as_index=False).sum(skipna=False)

@@ -43,7 +43,7 @@ class Path:
 def paths_of(examples: Sequence[Tokenized], ahead: int = 1) -> list[Path]:
     """A path for each answer that has a scored token, in input order."""
     for example in examples:
-        if not len(example.prompt):
+        if ahead and not len(example.prompt):
             raise DataError(f"{example.origin or 'An example'}: the prompt is empty, so nothing predicts the answer.")
     return [
         Path(np.concatenate([example.prompt, answer]), np.flatnonzero(scored) + len(example.prompt) - ahead, ahead)

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/training/02_batches.ipynb #c02
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,3 +87,20 @@ class Batches:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` returned."""
+
+# %% ../../nbs/training/02_batches.ipynb #c08
+class MappedExamples(Sequence[Tokenized]):
+    """A store whose examples are read through `example_at`. Its `report` and fingerprints are the store's."""
+
+    def __init__(self, store: Sequence[Tokenized], example_at: Callable[[int], Tokenized]) -> None:
+        self.store, self.example_at = store, example_at
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("store"), name)
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        return [self.example_at(each) for each in at] if isinstance(at, range) else self.example_at(at)

@@ -34,7 +34,9 @@ from prefnb.models.config import ModelConfig
 from prefnb.models.loading import (
     accept_loaded,
     added_tokens,
+    as_classifier,
     check_followed,
+    is_classifier,
     is_saved_adapter,
     load_named,
     load_tokenizer,
@@ -102,11 +104,17 @@ class Loaded:
         dtype: torch.dtype = torch.float32,
         settings: ModelConfig | None = None,
         needs_weights: bool = False,
+        scalar_head: bool = False,
     ) -> None:
-        self.args, self.needs_weights = args, needs_weights
+        self.args, self.needs_weights, self.scalar_head = args, needs_weights, scalar_head
+        self.head_is_new = scalar_head and not is_classifier(source, args.model_revision)
         self.settings = settings or ModelConfig(**args._loading())
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self.model = accept_loaded(source) if self.name is None else self._load(self.name, dtype)
+        if scalar_head:
+            self.model = as_classifier(self.model, args.seed)
+        elif is_classifier(self.model):
+            raise ConfigError("This is a sequence classifier, which only RewardTrainer trains. Give a language model.")
         _check_placement(self.model, args)
 
     def _load(self, name: str, dtype: torch.dtype, *, text_only: bool = False) -> Any:
@@ -115,7 +123,15 @@ class Loaded:
         whole = self.needs_weights or is_saved_adapter(name, self.settings.model_revision)
         whole = whole or is_checkpoint(Path(located(name)))
         with nullcontext() if whole else loading(self.args):
-            return load_named(name, self.settings, dtype, self.args._device(), text_only=text_only)
+            return load_named(
+                name,
+                self.settings,
+                dtype,
+                self.args._device(),
+                text_only=text_only,
+                classifier=self.scalar_head,
+                seed=self.args.seed,
+            )
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -147,7 +163,9 @@ class Loaded:
 class Policy(Loaded):
     """The model that trains. `adapt` gives it its adapter, once the data is known."""
 
-    def __init__(self, source: Any, args: TrainingConfig, peft_config: Any = None) -> None:
+    def __init__(
+        self, source: Any, args: TrainingConfig, peft_config: Any = None, *, scalar_head: bool = False
+    ) -> None:
         check_choice(args.adapter, peft_config, args.train_regex)
         check_trainable(peft_config, new=True)
         self.peft_config, self.new_vectors = peft_config, False
@@ -165,7 +183,7 @@ class Policy(Loaded):
         )
         dtype = precision if narrow else torch.float32
         reads = args.adapter_file or args.adapter not in (None, "lora", "ia3") or reads_weights(peft_config)
-        super().__init__(source, args, dtype=dtype, needs_weights=bool(reads))
+        super().__init__(source, args, dtype=dtype, needs_weights=bool(reads or scalar_head), scalar_head=scalar_head)
 
     def tokenizer(self, given: Any = None) -> Any:
         """The tokenizer `given`, or else the model's."""

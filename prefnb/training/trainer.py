@@ -141,8 +141,8 @@ class Trainer(TRLInterface, Generic[Config]):
         peft_config = self.args._peft_config(peft_config)
         check_devices(self.args, model, peft_config, self.ref_model)
         check_optimizer(self.args, has_own)
-        self.policy = Policy(model, self.args, peft_config)
-        self.processing_class = with_chat_template(self.policy.tokenizer(processing_class), self.args.chat_template)
+        self.policy = Policy(model, self.args, peft_config, scalar_head="reward" in self.objective.needs)
+        self.processing_class = self.load_tokenizer(processing_class)
 
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         train = reusable(train_dataset)
@@ -232,6 +232,10 @@ class Trainer(TRLInterface, Generic[Config]):
         """The callbacks that come before the user's: the log, progress, and what the settings ask for."""
         uploads = [Uploads()] if self.args.push_to_hub else []
         return [*default_callbacks(self.args), *trackers_of_transformers(self.args.report_to), *uploads]
+
+    def load_tokenizer(self, given: Any) -> Any:
+        """The tokenizer that was `given`, or else the model's, with the chat template of the settings."""
+        return with_chat_template(self.policy.tokenizer(given), self.args.chat_template)
 
     def prepare_data(self, source: Any, split: str | None) -> Any:
         """Read and tokenise `source`, into a sequence of examples with a `fingerprint`."""

@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -105,6 +106,8 @@ FAMILIES = {
     "granite": {"attention_multiplier": 0.9, "logits_scaling": 0.5},
     "mistral": {"sliding_window": 3},
     "gemma2": WINDOW | {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 6}
+    | {"layer_types": 2 * WINDOW["layer_types"], "vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8},
     "gpt_oss": WINDOW,
     "llama4_text": {"attention_chunk_size": 5, "intermediate_size_mlp": 32},
     "deepseek_v3": LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2},
@@ -437,9 +440,11 @@ def test_sample_takes_texts_conversations_and_files(tmp_path):
 
     written = TOKENIZER.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     answered = {"messages": [*chat, {"role": "assistant", "content": "Blue."}]}
-    sources = [[written], [chat], [answered], [{"prompt": chat, "answer": "72"}]]
+    sources = [[written], pd.Series([written]), [chat], [answered], [{"prompt": chat, "answer": "72"}]]
     first, *others = (prefnb.sample(model, source, TOKENIZER, **settings) for source in sources)
     assert all(first.equals(other) for other in others) and prefnb.sample(model, [], TOKENIZER).empty
+    with pytest.raises(prefnb.DataError, match="one conversation"):
+        prefnb.sample(model, chat, TOKENIZER)
 
 
 def test_the_ids_are_those_sampled_though_their_text_has_other_tokens():

@@ -7,7 +7,7 @@ __all__ = ['sample']
 
 # %% ../../nbs/methods/08_sampling.ipynb #c02
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,9 +33,13 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/methods/08_sampling.ipynb #c05
 def _examples_of(prompts: Source, config: DataConfig) -> Sequence[Example]:
+    if isinstance(prompts, Iterable) and getattr(prompts, "ndim", None) == 1:  # a column of a table
+        prompts = list(prompts)
     if isinstance(prompts, list | tuple):
         if not prompts:
             return []
+        if all(isinstance(each, dict) and each.keys() == {"role", "content"} for each in prompts):
+            raise DataError("This is one conversation, and sample takes a list of prompts. Put it in a list.")
         prompts = [{"prompt": each} if isinstance(each, str | list) else each for each in prompts]
     return load_examples(prompts, config.columns, on_bad_row=config.on_bad_row, encoding=config.encoding)
 

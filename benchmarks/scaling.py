@@ -2,14 +2,17 @@
 
     python benchmarks/scaling.py rows       DPO on 32 pairs and on 320
     python benchmarks/scaling.py answers    an 8,192-token prompt with 1 answer and with 16
+    python benchmarks/scaling.py layers     a step on 80 thin layers with LoRA and checkpointing, beside transformers
     python benchmarks/scaling.py products   MKL and oneDNN on the shape of a feed-forward layer
 
-The model is a random Llama of four layers and width 256. Each figure comes from a process of its own.
+Otherwise the model is a random Llama of four layers and width 256. Each figure comes from a process of its own.
 """
 
 import argparse
+import copy
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -64,6 +67,40 @@ def answers(count):
     return f"{count} answers of 64 tokens, forward and backward: {since(start)}"
 
 
+def layers(count):
+    """Here nearly all the time is Python's, as it is for a model of any width on a fast GPU."""
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(tiny_model(num_hidden_layers=count), LoraConfig(target_modules="all-linear"))
+    plain, ours, theirs = copy.deepcopy(model).train(), [], []
+    plain.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = torch.optim.AdamW([weight for weight in plain.parameters() if weight.requires_grad], fused=True)
+    ids = torch.randint(3, 384, (2, 32))
+
+    class InTurn(prefnb.Callback):
+        def on_step_begin(self, run):
+            start = time.perf_counter()
+            plain(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            self.start = time.perf_counter()
+            theirs.append(self.start - start)
+
+        def on_step_end(self, run):
+            ours.append(time.perf_counter() - self.start)
+
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"cache_dir": folder, "save_steps": None, "disable_tqdm": True, "bf16": False}
+        args = prefnb.SFTConfig(folder, max_steps=12, global_batch_size=2, gradient_checkpointing=True, **quiet)
+        data = [{"input_ids": row} for row in ids.tolist()]
+        prefnb.SFTTrainer(model, args, data, processing_class=tiny_tokenizer(), callbacks=InTurn()).train()
+    ours, theirs = statistics.median(ours[2:]), statistics.median(theirs[2:])
+    return (
+        f"{count} layers: {1000 * ours:.0f} ms a step, {ours / theirs:.2f} times transformers' {1000 * theirs:.0f} ms"
+    )
+
+
 def products(library):
     os.environ["PREFNB_ONEDNN"] = str(int(library == "oneDNN"))
     x, weight, times = torch.randn(1000, 576), torch.randn(1536, 576), []
@@ -76,6 +113,7 @@ def products(library):
 
 if __name__ == "__main__":
     cases = {"rows": (rows, [32, 320]), "answers": (answers, [1, 16]), "products": (products, ["MKL", "oneDNN"])}
+    cases["layers"] = (layers, [80])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=cases)
     measure, sizes = cases[parser.parse_args().what]

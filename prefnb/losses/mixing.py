@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from types import MappingProxyType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -115,7 +116,8 @@ class PreferenceSettings(PairSettings):
 
     def _terms(self) -> list[tuple[PairLoss, float]]:
         """Each loss that counts, with its weight."""
-        given = list(self.loss_type) if isinstance(self.loss_type, tuple) else [self.loss_type]
+        is_one = isinstance(self.loss_type, str) or callable(self.loss_type)
+        given: Sequence[Any] = [self.loss_type] if is_one else cast(Sequence[Any], self.loss_type)
         weights = [1.0] * len(given) if self.loss_weights is None else self.loss_weights
         if len(weights) != len(given):
             raise ConfigError(f"loss_weights has {len(weights)} weights, but loss_type has {len(given)} losses.")

@@ -8,7 +8,7 @@ __all__ = ['score']
 # %% ../../nbs/methods/09_scoring.ipynb #c02
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -42,7 +42,7 @@ def score(
     micro_batch_tokens: int = 1024,
     bf16: bool = False,
     trust_remote_code: bool = False,
-    dtype: str | torch.dtype | None = None,
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | torch.dtype | None = None,
     model_revision: str | None = None,
     model_init_kwargs: Mapping[str, object] | None = None,
     load_in_4bit: bool = False,

@@ -45,6 +45,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     @takes_trl_arguments
     def __init__(
         self,
+        /,
         model: Any,
         args: SFTConfig | None = None,
         train_dataset: Any = None,

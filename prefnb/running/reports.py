@@ -44,10 +44,9 @@ def report_setup(trainer: "Trainer[Any]") -> None:
     """Show a trainer's model, data and device. The report of the run opens with them."""
     import torch
 
-    from prefnb.distributed import devices
     from prefnb.views.training import trainer_facts
 
-    setup, device = trainer_facts(trainer), devices.pick_device()
+    setup, device = trainer_facts(trainer), trainer.args.device
     name = getattr(torch.get_device_module(device.type), "get_device_name", lambda: platform.machine())()
     setup["device"] = f"{device.type} ({name}), {str(trainer.precision).removeprefix('torch.')}"
     text = "\n".join(f"{name}: {value}" for name, value in setup.items())
@@ -65,7 +64,7 @@ def _loss_interval(rows: "pd.DataFrame") -> list[float]:
 def _reward_interval(rows: "pd.DataFrame") -> list[float]:
     """The mean reward of sampled answers. Those to one prompt are alike, so the interval is taken over prompts."""
     means = rows.groupby([name for name in ("set", "group") if name in rows]).reward.mean().dropna()
-    half = 1.96 * float(means.sem()) if len(means) > 1 else 0.0
+    half = 1.96 * float(means.std()) / len(means) ** 0.5 if len(means) > 1 else 0.0
     return [float(means.mean()) + shift for shift in (0, -half, half)]
 
 

@@ -214,7 +214,7 @@ def _parts(function: object) -> list[object]:
 
 def users_code(given: Mapping[str, object]) -> dict[str, object]:
     """The user's own callables among these values and lists, by a description of each."""
-    found = {}
+    found: dict[str, object] = {}
     for name, value in given.items():
         items = list(value) if isinstance(value, list | tuple) else [value]
         for place, item in enumerate(items):

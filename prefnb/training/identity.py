@@ -152,8 +152,9 @@ def identify(policy: Loaded, given: Facts, evaluation: Facts, vocabulary: int | 
     in_format_1 = {START: digest(policy.digests)}
     for config in _peft_configs(policy.model).values():
         in_format_1 |= {f"peft_config.{name}": value for name, value in config.to_dict().items()}
-    parts = json.loads(json.dumps(redact(describe([facts, evaluation, defaults, in_format_1]))))
-    return ranks.from_main(lambda: Identity(*parts, run=digest(parts[0])[:16]))
+    parts = {"facts": facts, "evaluation": evaluation, "defaults": defaults, "in_format_1": in_format_1}
+    plain = json.loads(json.dumps(redact(describe(parts))))
+    return ranks.from_main(lambda: Identity(**plain, run=digest(plain["facts"])[:16]))
 
 
 def refuse(folder: Path, differences: Mapping[str, str]) -> None:

@@ -63,11 +63,8 @@ def check_vocabulary(reference: Loaded, policy: Policy, tokenizer: Any) -> None:
     """Refuse a `ref_model` that reads the policy's token ids as other tokens."""
     args, advice = policy.args, "Give a ref_model that uses the same tokenizer as the model."
     try:
-        source = {"trust_remote_code": args.trust_remote_code, "model_revision": args.model_revision}
-        theirs = {
-            index: token
-            for token, index in load_tokenizer(reference.name or reference.model, **source).get_vocab().items()
-        }
+        source, trusted = reference.name or reference.model, args.trust_remote_code
+        vocabulary = load_tokenizer(source, trust_remote_code=trusted, model_revision=args.model_revision).get_vocab()
     except ConfigError:
         sizes = [each.model.config.get_text_config(decoder=True).vocab_size for each in (reference, policy)]
         if sizes[0] != sizes[1]:
@@ -75,6 +72,7 @@ def check_vocabulary(reference: Loaded, policy: Policy, tokenizer: Any) -> None:
                 f"ref_model has a vocabulary of {sizes[0]:,}, and the model of {sizes[1]:,}. {advice}"
             ) from None
         return
+    theirs = {index: token for token, index in vocabulary.items()}
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
         if theirs.get(index, token) != token:
             raise ConfigError(

@@ -93,6 +93,8 @@ class Trainer(TRLInterface, Generic[Config]):
     plans_ahead: ClassVar[bool] = True  # False if a step's examples exist only once the step before it is done
     adapter_dropout: ClassVar[bool] = True  # whether it acts under `disable_dropout`, if there is no reference
 
+    loop: LoopState  # once it has started, as are `engine` and `reference`
+
     @takes_trl_arguments
     def __init__(
         self,
@@ -281,7 +283,7 @@ class Trainer(TRLInterface, Generic[Config]):
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Train to the end, or go on after an interrupt. True resumes from `output_dir` if it has a checkpoint."""
         wanted = resume_from_checkpoint
-        resume = Path(wanted).expanduser() if wanted and not isinstance(wanted, bool) else wanted and True
+        resume = wanted if wanted is None or isinstance(wanted, bool) else bool(wanted) and Path(wanted).expanduser()
         self._get_ready(resume)
         if self.loop.finished and not isinstance(resume, Path):
             notify(f"step {self.run.step} was the last. To train further, give trainer.model to a new trainer")
@@ -558,7 +560,8 @@ class Trainer(TRLInterface, Generic[Config]):
         if not isinstance(prepared, dict):
             return self.predict_set(prepared, limit)
         tables = {name: self.predict_set(one, limit) for name, one in prepared.items()}
-        return pd.concat(tables, names=["set"]).reset_index("set").reset_index(drop=True)
+        joined: pd.DataFrame = pd.concat(tables, names=["set"])
+        return joined.reset_index("set").reset_index(drop=True)
 
     def _metrics(self, data: Any) -> Row:
         """The method's metrics on one set, and those of `compute_metrics`."""
@@ -750,7 +753,8 @@ class Trainer(TRLInterface, Generic[Config]):
 
     def _facts(self) -> tuple[dict[str, object], dict[str, object]]:
         """What decides the weights, and what decides the evaluations, beside the settings and the model."""
-        training = {"trainer": self.job, "the trainer": type(self), "the objective": self.objective, **self.policy.form}
+        training: dict[str, object] = {"trainer": self.job, "the trainer": type(self), "the objective": self.objective}
+        training |= self.policy.form
         training |= {"bf16": self.precision == torch.bfloat16, "the training data": _fingerprint(self.train_data)}
         evaluation = {"the evaluation data": for_each_set(_fingerprint, self.eval_data)}
         evaluation["the code of compute_metrics"] = self.compute_metrics

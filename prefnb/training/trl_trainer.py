@@ -48,6 +48,7 @@ def _by_name(given: tuple[Any, ...], named: Mapping[str, Any], has_reference: bo
     """The positional arguments after the model, by name, if they are in TRL's order."""
     if not given or (isinstance(given[0], TrainingConfig) and not (given[1:] and callable(given[1]))):
         return None
+    order: tuple[str, ...]
     if has_reference and ("args" in named or any(isinstance(each, TrainingConfig) for each in given[1:2])):
         order = ("ref_model", "args", *_REST, "compute_metrics", "callbacks", "optimizers")
     elif has_reference and isinstance(given[0], nn.Module | str | os.PathLike):

@@ -77,7 +77,7 @@ def uniforms(keys: Tensor, steps: Tensor, count: int) -> Tensor:
     bits = keys[:, None] + (steps[:, None] * count + torch.arange(1, count + 1, device=keys.device)) * _GAMMA
     bits = (bits ^ _shifted(bits, 30)) * _FIRST
     bits = (bits ^ _shifted(bits, 27)) * _SECOND
-    return _shifted(bits, 41).float().add_(0.5).div_(2**23)
+    return torch.div(_shifted(bits, 41).float() + 0.5, 2**23)
 
 # %% ../../nbs/generation/01_drawing.ipynb #c10
 def race(weights: Tensor, keys: Tensor, steps: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from prefnb.distributed import devices
 from prefnb.errors import ConfigError, DataError
 from prefnb.models.anatomy import Model, Tokenizer
 from prefnb.models.loading import hushed, load_tokenizer, loading_errors, located
+from prefnb.models.provenance import history_of
 from prefnb.scoring.forward import patched
 
 RewardFunction = Callable[..., object]
@@ -89,23 +90,25 @@ class RewardModel:
         tokenizer: "Tokenizer | None" = None,
         *,
         dtype: torch.dtype = torch.float32,
+        device: torch.device | None = None,
         trust_remote_code: bool = False,
         template_variables: Mapping[str, object] | None = None,
     ) -> None:
         is_loaded = isinstance(source, nn.Module)
         self.model: Model = source if is_loaded else _load_classifier(os.fspath(source), dtype, trust_remote_code)
-        self.identity = source if is_loaded else os.fspath(source)  # what a resumed run must have too
+        self.source = None if is_loaded else os.fspath(source)
         self.__name__ = os.path.basename(self.model.config.name_or_path.rstrip("/")) or type(self.model).__name__
         if self.model.config.num_labels != 1 or self.model.get_output_embeddings() is not None:
             raise ConfigError(f"The reward model {self.__name__} must be a sequence classifier with num_labels=1.")
         self.tokenizer = load_tokenizer(self.model, tokenizer, trust_remote_code=trust_remote_code)
+        stages = history_of(self.model).stages
+        self.is_ours = bool(stages) and "Reward" in str(stages[-1]["trainer"])
         self.variables: dict[str, Any] = dict(template_variables or {})
         if self.model.device.type == "cpu":  # one that the user has put on a device stays there
-            self.model.to(devices.pick_device())
+            self.model.to(device or devices.pick_device())
 
     def __call__(self, prompts: Sequence[Content], completions: Sequence[Content], **columns: object) -> list[float]:
-        texts = [self._text(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
-        rows: list[list[int]] = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        rows = [self._ids(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
         waiting, rewards = sorted(range(len(rows)), key=lambda at: -len(rows[at])), {}
         while waiting:
             count = max(1, _PADDED_TOKENS // len(rows[waiting[0]]))
@@ -113,15 +116,22 @@ class RewardModel:
             rewards.update(zip(batch, self._scores([rows[at] for at in batch]).tolist(), strict=True))
         return [rewards[at] for at in range(len(rows))]
 
-    def _text(self, prompt: Content, answer: Content) -> str:
-        if isinstance(prompt, str):
-            return f"{prompt}{answer}"
-        return str(self.tokenizer.apply_chat_template([*prompt, *answer], tokenize=False, **self.variables))
+    def _ids(self, prompt: Content, answer: Content) -> list[int]:
+        tokenizer = self.tokenizer
+        if not isinstance(prompt, str):
+            chat: list[Any] = [*prompt, *answer]
+            text = str(tokenizer.apply_chat_template(chat, tokenize=False, **self.variables))
+            return list(tokenizer.encode(text, add_special_tokens=False))
+        ids = list(tokenizer.encode(f"{prompt}{answer}", add_special_tokens=self.is_ours))
+        lacks_end = self.is_ours and tokenizer.eos_token_id not in (None, ids[-1])
+        return [*ids, tokenizer.eos_token_id] if lacks_end else ids
 
     @torch.no_grad()
     def _scores(self, rows: Sequence[list[int]]) -> Tensor:
         ends, width = {row[-1] for row in rows}, max(map(len, rows))
-        pad = next(id for id in [self.tokenizer.pad_token_id, *range(len(rows) + 1)] if id not in {None, *ends})
+        pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        if pad is None or (self.is_ours and pad in ends):  # transformers finds a text's end by this id
+            pad = min(set(range(len(rows) + 1)) - ends)
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=self.model.device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=self.model.device)
         configs = [self.model.config, self.model.config.get_text_config()]

@@ -18,21 +18,23 @@ from prefnb.distributed.engine import Update
 from prefnb.generation.rollouts import Generation
 from prefnb.losses.objective import Objective
 from prefnb.losses.policy_gradient import GRPOSettings, Rollout, grpo_advantages, grpo_objective
-from prefnb.methods.online import OnlineConfig, OnlineTrainer, Rollouts
+from prefnb.methods.online import OnlineSettings, OnPolicy, Rollouts
 from prefnb.settings import setting, settings
 from prefnb.training.batches import Batches
+from prefnb.training.config import TrainingConfig
 from prefnb.training.metrics import Meter
+from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/methods/06_grpo.ipynb #c03
 @settings
-class GRPOConfig(GRPOSettings, OnlineConfig):
+class GRPOConfig(GRPOSettings, OnlineSettings, TrainingConfig):
     """The settings of GRPO."""
 
     _method = "grpo"
     output_dir: str = setting("runs/grpo", "The folder for logs, checkpoints and the model.", changes_result=False)
 
 
-class GRPOTrainer(OnlineTrainer[GRPOConfig]):
+class GRPOTrainer(OnPolicy[GRPOConfig], Trainer[GRPOConfig]):
     """Trains a model towards those of its own answers that `reward_funcs` rate above the others of their group."""
 
     config_class = GRPOConfig

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -45,13 +45,18 @@ from prefnb.training.config import TrainingConfig
 from prefnb.training.evaluation import Evaluation, first_examples
 from prefnb.training.failures import score_all
 from prefnb.training.metrics import Meter, mean_metrics
-from prefnb.training.trainer import Trainer
+from prefnb.training.reference_tables import digest, tensor_digests
 
 RolloutFunction = Callable[[list[Content], Any], Mapping[str, Any]]
+if TYPE_CHECKING:  # the two classes here are mixins, which a method combines with these
+    from prefnb.training.config import TrainingConfig as _WithConfig
+    from prefnb.training.trainer import Trainer as _WithTrainer
+else:
+    _WithConfig, _WithTrainer = object, Generic
 
 # %% ../../nbs/methods/05_online.ipynb #c04
 @settings
-class OnlineConfig(TrainingConfig):
+class OnlineSettings(_WithConfig):
     """The settings that on-policy methods share."""
 
     learning_rate: float = setting(1e-6, "The peak learning rate.", at_least=0)
@@ -109,13 +114,13 @@ class OnlineConfig(TrainingConfig):
         return self.vllm_server_base_url or f"http://{self.vllm_server_host}:{self.vllm_server_port}"
 
 
-Config = TypeVar("Config", bound=OnlineConfig)
+Config = TypeVar("Config", bound=OnlineSettings)
 
 # %% ../../nbs/methods/05_online.ipynb #c06
 class Rollouts(Batches):
     """The steps of a run over answers that the model samples as it goes."""
 
-    def __init__(self, trainer: "OnlineTrainer[Any]") -> None:
+    def __init__(self, trainer: "OnPolicy[Any]") -> None:
         super().__init__(trainer.train_data, trainer.args)
         self.trainer, args = trainer, trainer.args
         self.parts, self.period = args.updates_per_generation, args.updates_per_generation * args.num_iterations
@@ -192,8 +197,8 @@ def _restored(fields: dict[str, Any]) -> Rollout:
     )
 
 # %% ../../nbs/methods/05_online.ipynb #c08
-class OnlineTrainer(Trainer[Config]):
-    """Trains a model on its own answers, as `reward_funcs` judge them."""
+class OnPolicy(_WithTrainer[Config]):
+    """Makes a `Trainer` train a model on its own answers, as `reward_funcs` judge them."""
 
     plans_ahead = False
 
@@ -231,6 +236,7 @@ class OnlineTrainer(Trainer[Config]):
             reward_funcs,
             reward_processing_classes,
             dtype=self.precision,
+            device=self.args._device(),
             trust_remote_code=self.args.trust_remote_code,
             template_variables=self.args.chat_template_kwargs,
         )
@@ -351,7 +357,7 @@ class OnlineTrainer(Trainer[Config]):
         rollouts = generation.rollouts
         unmasked = [at for at, rollout in enumerate(rollouts) if not self.is_masked(rollout)]
         if self.reference and unmasked:
-            scores = self.reference.scores([rollouts[at] for at in unmasked], dropout=not self.args.disable_dropout)
+            scores = self.reference.scores([rollouts[at] for at in unmasked])
             _attach(rollouts, unmasked, "reference_logps", None if scores is None else scores[:, 0])
         advantages = self.advantages(generation).flatten().tolist()
         rollouts[:] = [replace(rollout, advantage=value) for rollout, value in zip(rollouts, advantages, strict=True)]
@@ -425,9 +431,8 @@ class OnlineTrainer(Trainer[Config]):
         return callbacks
 
     def method_facts(self) -> dict[str, object]:
-        judges = [judge.identity if isinstance(judge, RewardModel) else judge for judge in self.rewards.functions]
         return {
-            "the reward functions": [code_digest(judge, stateful=True) for judge in judges],
+            "the reward functions": [_identity(judge) for judge in self.rewards.functions],
             "the code of rollout_func": code_digest(self.rollout_func, stateful=True),
         }
 
@@ -449,6 +454,13 @@ class OnlineTrainer(Trainer[Config]):
             self.run.eval_done += len(prompts)
             self.events.on_eval_step(self.run)
         return generation, self.steps_of(generation, [len(prompts)], is_reused=False)[0]
+
+
+def _identity(judge: object) -> object:
+    """What a resumed run must find again of a reward function: its code, or a model's name or weights."""
+    if isinstance(judge, RewardModel):
+        return judge.source or digest(tensor_digests(judge.model.named_parameters()))
+    return code_digest(judge, stateful=True)
 
 
 def _attach(rollouts: list[Rollout], places: Sequence[int], name: str, values: Tensor | None) -> None:

@@ -16,12 +16,14 @@ from prefnb.errors import ConfigError
 from prefnb.generation.rollouts import Generation
 from prefnb.losses.objective import Objective
 from prefnb.losses.policy_gradient import leave_one_out, rloo_objective, standardised
-from prefnb.methods.online import OnlineConfig, OnlineTrainer
+from prefnb.methods.online import OnlineSettings, OnPolicy
 from prefnb.settings import setting, settings
+from prefnb.training.config import TrainingConfig
+from prefnb.training.trainer import Trainer
 
 # %% ../../nbs/methods/07_rloo.ipynb #c03
 @settings
-class RLOOConfig(OnlineConfig):
+class RLOOConfig(OnlineSettings, TrainingConfig):
     """The settings of RLOO."""
 
     _method = "rloo"
@@ -39,7 +41,7 @@ class RLOOConfig(OnlineConfig):
             raise ConfigError(f"reward_clip_range is two numbers, the lower first, not {bounds}.")
 
 
-class RLOOTrainer(OnlineTrainer[RLOOConfig]):
+class RLOOTrainer(OnPolicy[RLOOConfig], Trainer[RLOOConfig]):
     """Trains a model towards those of its own answers that `reward_funcs` rate above the mean of the others."""
 
     config_class = RLOOConfig

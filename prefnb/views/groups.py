@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-    from prefnb.methods.online import OnlineTrainer
+    from prefnb.methods.online import OnPolicy
 
-Answers: TypeAlias = "pd.DataFrame | OnlineTrainer[Any] | str | os.PathLike[str]"
+Answers: TypeAlias = "pd.DataFrame | OnPolicy[Any] | str | os.PathLike[str]"
 
 # %% ../../nbs/views/05_groups.ipynb #c04
 def _table_of(source: Answers) -> "pd.DataFrame":

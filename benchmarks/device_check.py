@@ -341,6 +341,37 @@ def check_resuming(options):
     return f"a resumed run differs from an unbroken one by: {', '.join(said)}"
 
 
+def check_grpo(options):
+    """A step on the device's own samples, against the policy gradient of those answers through the plain forward pass."""
+    tokenizer, said = tiny_tokenizer(), []
+    rows = [{"prompt": "What is two and two? " * 12 + f"And {n}?"} for n in range(4)]
+    settings = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "temperature": 0.8}
+    settings |= {"global_batch_size": 4, "max_completion_length": 24, "micro_batch_tokens": 96, "disable_tqdm": True}
+
+    def reward(completion_ids, **columns):
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    for precision in ("fp32", "bf16"):
+        args = prefnb.GRPOConfig(f"grpo-{precision}", cache_dir="cache", bf16=precision == "bf16", **settings)
+        trainer = prefnb.GRPOTrainer(tiny_model(**small_sizes()), reward, args, rows, processing_class=tokenizer)
+        trainer.train()
+        plain, rollouts = tiny_model(**small_sizes()).to(trainer.model.device), trainer.generation.rollouts
+        for rollout in rollouts:
+            ids, start = (
+                torch.tensor([*rollout.prompt, *rollout.answers[0]], device=plain.device).long(),
+                len(rollout.prompt),
+            )
+            loss = cross_entropy(plain(ids[None]).logits[0, start - 1 : -1] / 0.8, ids[start:], reduction="sum")
+            (rollout.advantage * loss / sum(each.length for each in rollouts)).backward()
+        pairs = list(zip(plain.parameters(), trainer.model.parameters(), strict=True))
+        moved = torch.cat([(before - after).detach().flatten() for before, after in pairs])
+        expected = torch.cat([before.grad.flatten() for before, _ in pairs])
+        error = float((moved - expected).norm() / expected.norm())
+        assert trainer.sampler.shares and error < LIMITS[precision][1], f"{precision}: the update is off by {error:.0e}"
+        said.append(f"{precision} {error:.0e}")
+    return f"the update differs from the plain one by: {', '.join(said)}"
+
+
 def check_waits(options):
     """How often the host waits for the device in a step, by torch's own count."""
     if devices.device_kind() != "cuda":
@@ -550,6 +581,7 @@ def all_parts(sides):
     checks |= {"compiled-head": check_compiled_head, "4bit": check_4bit}
     checks |= {f"sdpa-{name}": partial(check_values, name) for name in ARCHITECTURES}
     checks |= {"fp16-bf16": check_half_precision, "resuming": check_resuming, "waits": check_waits}
+    checks["grpo"] = check_grpo
     checks |= {"nccl": check_backend, "ddp": partial(check_ranks, {"ddp": {}}, 2)}
     checks |= {"zero": partial(check_ranks, zero, 1), "model-parallel": partial(check_ranks, axes, 2)}
     timings = {

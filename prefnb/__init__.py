@@ -24,6 +24,12 @@ if TYPE_CHECKING:
     from prefnb.errors import ConfigError as ConfigError
     from prefnb.errors import DataError as DataError
     from prefnb.errors import Interrupted as Interrupted
+    from prefnb.generation.rewards import RewardError as RewardError
+    from prefnb.generation.verifiers import ExactMatch as ExactMatch
+    from prefnb.generation.verifiers import FinalNumber as FinalNumber
+    from prefnb.generation.verifiers import LengthLimit as LengthLimit
+    from prefnb.generation.verifiers import MatchesFormat as MatchesFormat
+    from prefnb.generation.verifiers import completion_text as completion_text
     from prefnb.losses.objective import Objective as Objective
     from prefnb.losses.objective import Outcome as Outcome
     from prefnb.losses.objective import Step as Step

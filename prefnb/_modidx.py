@@ -1763,8 +1763,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'prefnb/generation/rewards.py'),
                                            'prefnb.generation.rewards._checked': ( 'generation/rewards.html#_checked',
                                                                                    'prefnb/generation/rewards.py'),
-                                           'prefnb.generation.rewards._load_classifier': ( 'generation/rewards.html#_load_classifier',
-                                                                                           'prefnb/generation/rewards.py'),
                                            'prefnb.generation.rewards._names_of': ( 'generation/rewards.html#_names_of',
                                                                                     'prefnb/generation/rewards.py'),
                                            'prefnb.generation.rewards._outcomes': ( 'generation/rewards.html#_outcomes',

@@ -28,7 +28,7 @@ from prefnb.display import shorten
 from prefnb.distributed import devices
 from prefnb.errors import ConfigError, DataError
 from prefnb.models.anatomy import Model, Tokenizer
-from prefnb.models.loading import hushed, load_tokenizer, loading_errors, located
+from prefnb.models.loading import load_model, load_tokenizer
 from prefnb.models.provenance import history_of
 from prefnb.scoring.forward import patched
 
@@ -69,18 +69,6 @@ def _checked(name: str, result: object, origins: Sequence[str]) -> list[float]:
     return [math.nan if value is None else float(value) for value in values]
 
 # %% ../../nbs/generation/04_rewards.ipynb #c09
-def _load_classifier(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Model:
-    from transformers import AutoModelForSequenceClassification
-
-    with loading_errors(f"The reward model {name!r}"), hushed():
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            located(name), dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    if report["missing_keys"]:
-        raise ConfigError(f"{name} is not a reward model: it has no weights for {min(report['missing_keys'])}.")
-    return model
-
-
 class RewardModel:
     """A classifier with one output, as a reward function."""
 
@@ -95,7 +83,11 @@ class RewardModel:
         template_variables: Mapping[str, object] | None = None,
     ) -> None:
         is_loaded = isinstance(source, nn.Module)
-        self.model: Model = source if is_loaded else _load_classifier(os.fspath(source), dtype, trust_remote_code)
+        self.model: Model = (
+            source
+            if is_loaded
+            else load_model(source, dtype=dtype, trust_remote_code=trust_remote_code, trainable=False)
+        )
         self.source = None if is_loaded else os.fspath(source)
         self.__name__ = os.path.basename(self.model.config.name_or_path.rstrip("/")) or type(self.model).__name__
         if self.model.config.num_labels != 1 or self.model.get_output_embeddings() is not None:

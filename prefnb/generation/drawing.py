@@ -69,7 +69,7 @@ _GAMMA, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE
 
 def _shifted(bits: Tensor, by: int) -> Tensor:
     """`bits >> by`, as for unsigned numbers."""
-    return (bits >> by) & (2 ** (64 - by) - 1)
+    return torch.bitwise_and(bits >> by, (1 << (64 - by)) - 1)
 
 
 def uniforms(keys: Tensor, steps: Tensor, count: int) -> Tensor:

@@ -342,7 +342,7 @@ def check_resuming(options):
 
 
 def check_grpo(options):
-    """A step on the device's own samples, against the policy gradient of those answers through the plain forward pass."""
+    """A step on the device's own samples, against their policy gradient through the plain forward pass."""
     tokenizer, said = tiny_tokenizer(), []
     rows = [{"prompt": "What is two and two? " * 12 + f"And {n}?"} for n in range(4)]
     settings = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "temperature": 0.8}

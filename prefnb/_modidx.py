@@ -2051,6 +2051,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'prefnb/losses/policy_gradient.py'),
                                                'prefnb.losses.policy_gradient._ratio': ( 'losses/policy_gradient.html#_ratio',
                                                                                          'prefnb/losses/policy_gradient.py'),
+                                               'prefnb.losses.policy_gradient._rounding': ( 'losses/policy_gradient.html#_rounding',
+                                                                                            'prefnb/losses/policy_gradient.py'),
                                                'prefnb.losses.policy_gradient._sampling_metrics': ( 'losses/policy_gradient.html#_sampling_metrics',
                                                                                                     'prefnb/losses/policy_gradient.py'),
                                                'prefnb.losses.policy_gradient._scaling': ( 'losses/policy_gradient.html#_scaling',

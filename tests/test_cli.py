@@ -28,6 +28,7 @@ CONFIGS = {
     "dpo": "DPOConfig",
     "sft": "SFTConfig",
     "kto": "KTOConfig",
+    "grpo": "GRPOConfig",
     "fewshot": "ChoiceConfig",
     "reward": "RewardConfig",
 }

@@ -382,3 +382,16 @@ def test_the_shipped_reward_functions():
     assert prefnb.LengthLimit(2, margin=2)([[1] * n for n in (2, 3, 9)]) == [0, -0.5, -1]
     with pytest.raises(DataError, match="Did you mean 'answers'"):
         prefnb.ExactMatch()(["a"], answers=["a"])
+
+
+def test_a_reward_model_of_prefnbs_gives_its_own_scores_when_it_pads_with_the_end_token(tmp_path):
+    judge = AutoModelForSequenceClassification.from_config(rollouts.model(num_labels=1, pad_token_id=END).config)
+    args = prefnb.RewardConfig(str(tmp_path / "judge"), max_steps=1, bf16=False, disable_tqdm=True, save_steps=None)
+    pairs = [{"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}]
+    taught = prefnb.RewardTrainer(judge, args, pairs, processing_class=TOKENIZER)
+    taught.train()
+    taught.save_model()
+    table = trainer(tmp_path / "run", str(tmp_path / "judge/model")).predict(ROWS[:1])
+    for text, reward in zip(table.completion, table.reward, strict=True):
+        hidden = judge.model(torch.tensor([[*TOKENIZER.encode(ROWS[0]["prompt"] + text), END]])).last_hidden_state
+        assert judge.score(hidden[0, -1]).item() == pytest.approx(reward, abs=1e-5)

@@ -66,7 +66,7 @@ def test_each_loss_type(saved, tmp_path, loss_type):
     "settings",
     [
         {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-5, "max_grad_norm": 1.0},
-        {"beta": 0.5, "temperature": 0.7, "scale_rewards": "batch", "per_device_train_batch_size": 12},
+        {"beta": 0.5, "temperature": 0.7, "scale_rewards": "batch", "per_device_train_batch_size": 16},
         {"beta": 0.5, "use_bias_correction_kl": False, "scale_rewards": False, "delta": 1.1, **REUSED},
         {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3, "loss_type": "grpo"},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon_high": 0.1, **REUSED},
@@ -78,7 +78,8 @@ def test_each_loss_type(saved, tmp_path, loss_type):
     ids=lambda settings: "-".join(settings),
 )
 def test_other_settings(saved, tmp_path, settings):
-    compare(saved, tmp_path, "GRPO", settings)
+    ties = ["frac_reward"] if settings.get("scale_rewards") == "batch" else []  # TRL then asks if the whole batch ties
+    compare(saved, tmp_path, "GRPO", settings, differing=ties)
 
 
 def test_accumulation_divides_once(saved, tmp_path):
@@ -128,7 +129,7 @@ def test_tokens_that_the_model_did_not_write(saved, tmp_path):
 )
 def test_rloo(saved, tmp_path, settings):
     constant = ["loss"] if "mask_truncated_completions" in settings else []  # in TRL a masked answer adds one
-    compare(saved, tmp_path, "RLOO", {"learning_rate": 0.05} | settings, differing=constant)
+    compare(saved, tmp_path, "RLOO", {"learning_rate": 0.05} | settings, differing=[*constant, "frac_reward"])
 
 
 @pytest.mark.parametrize("method", ["GRPO", "RLOO"])

@@ -83,7 +83,7 @@ class RewardModel:
         template_variables: Mapping[str, object] | None = None,
     ) -> None:
         is_loaded = isinstance(source, nn.Module)
-        self.model: Model = (
+        self.model: Any = (
             source
             if is_loaded
             else load_model(source, dtype=dtype, trust_remote_code=trust_remote_code, trainable=False)
@@ -101,7 +101,8 @@ class RewardModel:
 
     def __call__(self, prompts: Sequence[Content], completions: Sequence[Content], **columns: object) -> list[float]:
         rows = [self._ids(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
-        waiting, rewards = sorted(range(len(rows)), key=lambda at: -len(rows[at])), {}
+        waiting = sorted(range(len(rows)), key=lambda at: -len(rows[at]))
+        rewards: dict[int, float] = {}
         while waiting:
             count = max(1, _PADDED_TOKENS // len(rows[waiting[0]]))
             batch, waiting = waiting[:count], waiting[count:]

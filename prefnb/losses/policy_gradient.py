@@ -27,17 +27,21 @@ from prefnb.settings import setting, settings
 Floats = NDArray[np.float32]
 
 # %% ../../nbs/losses/07_policy_gradient.ipynb #c05
+def _rounding(rewards: Tensor) -> Tensor:
+    return 2**-23 * rewards.nan_to_num(0.0).abs().amax(1, keepdim=True)
+
+
 def is_tied(rewards: Tensor) -> Tensor:
     """`[P, 1]`: whether all the rewards in a row of `[P, G]` are equal, but for rounding."""
     highest = rewards.nan_to_num(-math.inf).amax(1, keepdim=True)
     lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
-    return highest - lowest <= 2**-23 * rewards.nan_to_num(0.0).abs().amax(1, keepdim=True)
+    return highest - lowest <= _rounding(rewards)
 
 
 def centred(rewards: Tensor) -> Tensor:
     """`[P, G]` less each row's mean. NaN stays NaN."""
     differences = rewards - rewards.nanmean(1, keepdim=True)
-    return torch.where(is_tied(rewards), 0 * differences, differences)
+    return torch.where(differences.abs() <= _rounding(rewards), 0.0, differences)
 
 
 def deviation(rewards: Tensor) -> Tensor:
@@ -392,6 +396,8 @@ def grpo_metrics(step: Step, args: GRPOSettings, max_length: int) -> dict[str, T
         metrics["kl"] = _kl(step, given, args).mean()
     if args.entropy_coef or args.use_adaptive_entropy:
         metrics["policy_loss"] = _policy_loss(step, given, args, max_length)
+    if args.entropy_coef and not args.use_adaptive_entropy:
+        metrics["entropy_coef"] = torch.tensor(args.entropy_coef)
     if args.use_adaptive_entropy and given.totals.tokens:
         metrics["bonus_entropy"] = _bonus_entropy(policy, given.totals, args)
     return metrics | (_sampling_metrics(policy, given, args) if _is_corrected(given, args) else {})

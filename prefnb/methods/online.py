@@ -187,13 +187,14 @@ class Rollouts(Batches):
 
 def _restored(fields: dict[str, Any]) -> Rollout:
     floats = [name for name in fields if name.endswith(("_logps", "_entropies")) and fields[name] is not None]
+    arrays: dict[str, Any] = {name: np.array(fields[name], np.float32) for name in floats}
     return Rollout(
         prompt=np.array(fields["prompt"], np.int32),
         answers=(np.array(fields["answers"][0], np.int32),),
         scored=(np.array(fields["scored"][0], bool),),
         totals=StepTotals(**fields["totals"]),
         **{name: fields[name] for name in ("row", "origin", "finished", "advantage")},
-        **{name: np.array(fields[name], np.float32) for name in floats},
+        **arrays,
     )
 
 # %% ../../nbs/methods/05_online.ipynb #c08
@@ -389,10 +390,11 @@ class OnPolicy(_WithTrainer[Config]):
         counted = [at for at in places if not self.is_masked(rollouts[at])]
         kept = [at for at in counted if at in trained] or sorted(counted, key=lambda at: rollouts[at].size)[:1]
         computed = set(kept) if "entropy" in self.objective.needs else set()
+        entropies = [rollouts[at].sampler_entropies for at in counted if at not in computed]
         totals = StepTotals(
             answers=len(places),
             tokens=sum(rollouts[at].length for at in counted),
-            other_entropy=sum(float(np.sum(rollouts[at].sampler_entropies)) for at in counted if at not in computed),
+            other_entropy=sum(float(each.sum()) for each in entropies if each is not None),
             from_server=self.args.use_vllm and not self.samples_itself,
         )
         prompt = rollouts[places[0]].prompt

@@ -8,7 +8,6 @@ __all__ = ['RLOOConfig', 'RLOOTrainer']
 # %% ../../nbs/methods/07_rloo.ipynb #c02
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,6 +70,8 @@ class RLOOTrainer(OnPolicy[RLOOConfig], Trainer[RLOOConfig]):
             self.score_as_old(rollouts, places)
         for at in places:
             policy = rollouts[at].sampler_logps if self.samples_itself else rollouts[at].old_logps
-            ratios[at] = float(np.sum(policy, dtype=float) - np.sum(rollouts[at].reference_logps, dtype=float))
+            reference = rollouts[at].reference_logps
+            assert policy is not None and reference is not None
+            ratios[at] = float((policy - reference).sum())
         generation.own_metrics["kl"] = float(ratios.sum()) / max(1, sum(rollouts[at].length for at in places))
         return ratios

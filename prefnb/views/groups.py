@@ -40,7 +40,7 @@ def _table_of(source: Answers) -> "pd.DataFrame":
     path = Path(source, "completions.jsonl") if Path(source).is_dir() else Path(source)
     try:
         logged = pd.DataFrame([json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]])
-        return logged[logged["step"] == logged["step"].max()]
+        return pd.DataFrame(logged[logged["step"] == logged["step"].max()])
     except (OSError, ValueError, KeyError) as error:
         raise DataError(f"{path} holds no answers ({error}). A run writes them with log_completions=True.") from None
 

@@ -1,6 +1,7 @@
 """Keep every test away from the user's cache, and on the CPU, where results repeat bit for bit."""
 
 import os
+import sys
 
 import pytest
 
@@ -11,3 +12,10 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["PREFNB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_idle_ranks():
+    yield
+    if "ranks" in sys.modules:
+        sys.modules["ranks"].close_ranks()

@@ -8,8 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from huggingface_hub import constants
-from jobs import make, save_tiny
+from jobs import make, rows, save_tiny
 from transformers import AutoModelForCausalLM
+
+import prefnb
 
 TOKEN = "hf_" + "t" * 34
 
@@ -103,3 +105,15 @@ def test_a_failed_upload_does_not_end_the_run(hub, tmp_path, caplog):
     trainer = make("SFT", tiny_model_in(tmp_path), tmp_path / "run", push_to_hub=True, hub_token=TOKEN, save_steps=2)
     assert trainer.train().global_step == 4 and hub.commits == 1
     assert "step 2 could not be uploaded" in caplog.text
+
+
+def test_hub_settings_that_are_assigned_after_training_act(hub, tmp_path):
+    args = prefnb.SFTConfig(tmp_path / "run", max_steps=1, push_to_hub=True, hub_strategy="end", hub_token=TOKEN)
+    trainer = prefnb.SFTTrainer(tiny_model_in(tmp_path), args, rows("SFT", 2))
+    trainer.train()
+    args.push_to_hub, args.hub_model_id, trainer.args.hub_private_repo = False, "me/secret", True
+    hub.requests.clear()
+    trainer.save_model()
+    assert hub.requests == []
+    trainer.push_to_hub()
+    assert b"secret" in hub.requests[0][2] and b"private" in hub.requests[0][2]

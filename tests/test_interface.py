@@ -37,6 +37,7 @@ DataModule.test_dataloader(self)
 DataModule.train_dataloader(self)
 Example(*, kind, prompt, answers, pairs=(), scores=None, label=None, tools=None, origin="")
 Objective(function, uses_reference=False, scope="step", needs=())
+sample(model, prompts, processing_class=None, *, num_generations=1, max_new_tokens=..., temperature=1.0, seed=...)
 SampleGenerations(prompts=3, *, max_new_tokens=64)
 Step.column(self, name)
 Pairs.column(self, name)
@@ -104,10 +105,10 @@ TRAINER_CALLS = [
     ".generate(self, prompts, max_new_tokens=64)",
     ".save_model(self, folder=None, *, merge=False)",
 ]
-CALLS += [f"{job}Trainer{call}" for job in ("", "SFT", "DPO", "KTO", "Choice") for call in TRAINER_CALLS]
+CALLS += [f"{job}Trainer{call}" for job in ("", "SFT", "DPO", "KTO", "Choice", "Reward") for call in TRAINER_CALLS]
 NAMES = """
     ConfigError DataError Interrupted Outcome PairLoss TrainingConfig errors.ConfigError errors.DataError
-    errors.Interrupted losses.mixing.LOSSES
+    errors.Interrupted losses.mixing.LOSSES GRPOConfig GRPOTrainer RLOOConfig RLOOTrainer RewardConfig
 """
 RUN = """
     args consumed_samples eval_done eval_total is_main max_steps may_write output_dir rows should_evaluate should_log

@@ -85,7 +85,10 @@ def test_the_saved_model_gives_the_same_rewards_alone_and_padded(base, tmp_path,
     ours = trainer.predict()[["chosen_reward", "rejected_reward"]].to_numpy().ravel()
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
     saved = AutoTokenizer.from_pretrained(tmp_path / "model")
-    assert saved.pad_token_id == model.config.pad_token_id != saved.eos_token_id and ours.std() > 0.01
+    assert (
+        tokenizer.pad_token_id == saved.pad_token_id == model.config.pad_token_id != saved.eos_token_id
+        and ours.std() > 0.01
+    )
     for together in (False, True):
         np.testing.assert_allclose(plain_rewards(model, saved, data, together), ours, atol=1e-5)
     for folder in ("model", "checkpoint-3"):

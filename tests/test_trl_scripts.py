@@ -69,6 +69,48 @@ def test_a_config_is_assigned_to_copied_and_subclassed_and_never_shows_its_token
     assert args.beta == 0.1
 
 
+def test_a_subclass_may_change_the_defaults_of_trls_fields():
+    @dataclasses.dataclass
+    class Mine(prefnb.SFTConfig):
+        gradient_accumulation_steps: int = 16
+        packing: bool = True
+
+    args = Mine(per_device_train_batch_size=2, save_total_limit=0)
+    assert (args.global_batch_size, args.packed_sequence_size, args.save_total_limit) == (32, 1024, None)
+
+
+def test_a_named_text_field_wins_over_a_chat_that_trl_would_not_read(tmp_path, caplog):
+    data = [{"conversations": chat(0), "text": "The sky is blue."}]
+    args = prefnb.SFTConfig(tmp_path, dataset_text_field="text", max_steps=1)
+    named = prefnb.SFTTrainer(tiny_model(), args, data, processing_class=tiny_tokenizer())
+    assert named.predict(data)["answer"][0].endswith("sky is blue.")
+    prefnb.SFTTrainer(tiny_model(), prefnb.SFTConfig(tmp_path, max_steps=1), data, None, tiny_tokenizer()).train()
+    assert "dataset_text_field='text'" in caplog.text
+
+
+def test_a_callback_may_set_the_rate_and_add_the_metric_that_picks_the_best(tmp_path):
+    class Meddle(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **details):
+            for group in optimizer.param_groups:
+                group["lr"] = 0.0
+
+        def on_evaluate(self, args, state, control, metrics, **details):
+            metrics["eval_luck"] = float(state.global_step == 2)
+
+    trainer = make(
+        "SFT", tiny_model(), tmp_path, callbacks=[Meddle()], eval_strategy="steps", metric_for_best_model="luck"
+    )
+    trainer.train()
+    assert trainer.best_checkpoint.name == "checkpoint-2"
+    assert torch.equal(flat(trainer.model.parameters()), flat(tiny_model().parameters()))
+    trainer.create_model_card()
+    assert (tmp_path / "README.md").is_file() and transformers.AutoConfig.from_pretrained(
+        tmp_path
+    ).model_type == "llama"
+    assert {"eval_train_loss", "eval_val_loss"} <= trainer.evaluate({"train": CHATS, "val": CHATS[:2]}).keys()
+    copy.deepcopy(trainer.args).max_steps = 9
+
+
 def test_a_trainer_follows_assignments_until_it_trains(tmp_path):
     args = prefnb.SFTConfig(tmp_path / "a", max_steps=1, disable_tqdm=True)
     trainer = prefnb.SFTTrainer(tiny_model(), args, rows("SFT", 4), rows("SFT", 2), tiny_tokenizer())

@@ -6,7 +6,6 @@
 __all__ = ['RewardConfig', 'RewardTrainer']
 
 # %% ../../nbs/methods/04_reward.ipynb #c02
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,6 +40,7 @@ class RewardConfig(TrainingConfig):
     output_dir: str = setting("runs/reward", "The folder for logs, checkpoints and the model.", changes_result=False)
     learning_rate: float = setting(1e-4, "The peak learning rate.", at_least=0)
     center_rewards_coefficient: float | None = setting(None, "Weight of the term that centres rewards.", at_least=0)
+    pad_token: str | None = setting(None, "The token to pad with. A text that ends in it is read before it.")
     group_by_prompt: bool = setting(False, "Gather the pair rows that share a prompt. A step then counts prompts.")
 
     def __post_init__(self) -> None:
@@ -79,16 +79,14 @@ def _metrics(step: Step) -> dict[str, Tensor]:
     return {"accuracy": chosen > rejected, "margin": chosen - rejected, "mean_reward": both, **extremes}
 
 # %% ../../nbs/methods/04_reward.ipynb #c08
-def with_distinct_pad(tokenizer: Any, config: Any, *, head_is_new: bool) -> Any:
-    """The tokenizer to train and save with. `config` is given the same pad token."""
-    own = config.get_text_config().pad_token_id
-    pad = own if own is not None and not head_is_new else _spare_token(tokenizer)
-    config.pad_token_id = config.get_text_config().pad_token_id = pad
-    if tokenizer.pad_token_id != pad:
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
-        notify(f"the reward model pads with {tokenizer.pad_token!r}; use the tokenizer that is saved with it")
-    return tokenizer
+def choose_pad(tokenizer: Any, config: Any, wanted: str | None, *, head_is_new: bool) -> int:
+    """The id of the token that a reward model with this `config` should pad with."""
+    if wanted is not None:
+        if wanted not in tokenizer.get_vocab():
+            raise ConfigError(f"pad_token is {wanted!r}, which the tokenizer does not have as one token.")
+        return int(tokenizer.convert_tokens_to_ids(wanted))
+    own: int | None = config.get_text_config().pad_token_id
+    return own if own is not None and not head_is_new else _spare_token(tokenizer)
 
 
 def _spare_token(tokenizer: Any) -> int:
@@ -144,14 +142,23 @@ class RewardTrainer(Trainer[RewardConfig]):
     config_class = RewardConfig
     job = "reward"
     adapter_dropout = False  # as in TRL
+    replaced_pad: str | None = None  # the token that TRL would have padded with
 
     def default_objective(self) -> Objective:
         loss = partial(bradley_terry, centering=self.args.center_rewards_coefficient or 0.0)
         return Objective(loss, scope="example", needs=["reward"], metrics=_metrics, check_scope=False)
 
     def load_tokenizer(self, given: Any) -> Any:
-        tokenizer = super().load_tokenizer(given)
-        return with_distinct_pad(tokenizer, self.model.config, head_is_new=self.policy.head_is_new)
+        """The tokenizer, with the model's pad token. The one `given` gets it too, as it may be saved with it."""
+        tokenizer, config = super().load_tokenizer(given), self.model.config
+        pad = choose_pad(tokenizer, config, self.args.pad_token, head_is_new=self.policy.head_is_new)
+        config.pad_token_id = config.get_text_config().pad_token_id = pad
+        if tokenizer.pad_token_id != pad:
+            self.replaced_pad = None if self.args.pad_token else tokenizer.pad_token or tokenizer.eos_token
+            for each in filter(lambda each: hasattr(each, "pad_token"), (tokenizer, given)):
+                each.pad_token = tokenizer.convert_ids_to_tokens(pad)
+            notify(f"the reward model pads with {tokenizer.pad_token!r}, and so does its tokenizer now")
+        return tokenizer
 
     def prepare_data(self, source: Any, split: str | None) -> Any:
         store = super().prepare_data(source, split)

@@ -6,7 +6,7 @@
 __all__ = ['SFTConfig', 'SFTTrainer']
 
 # %% ../../nbs/methods/00_sft.ipynb #c02
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, Literal
 
@@ -36,6 +36,11 @@ class SFTConfig(SupervisedDataConfig, TrainingConfig):
     dataset_text_field: str | None = setting(None, "The column of text to train on, in rows without a prompt or chat.")
 
 # %% ../../nbs/methods/00_sft.ipynb #c05
+def _is_sharegpt(fields: Mapping[str, Any]) -> bool:
+    turns = fields.get("conversations")
+    return isinstance(turns, list) and all(isinstance(turn, dict) and "from" in turn for turn in turns)
+
+# %% ../../nbs/methods/00_sft.ipynb #c06
 class SFTTrainer(Trainer[SFTConfig]):
     """Trains a model to write the answers in the data."""
 
@@ -68,7 +73,7 @@ class SFTTrainer(Trainer[SFTConfig]):
             source = reusable(source)
             rows = read_rows(source, split=split, **read_options(self.args))
             first = next(rows, None)
-            has_layout = first is None or first.fields.keys() & {"prompt", "messages", "conversations", "input_ids"}
+            has_layout = first is None or first.fields.keys() & {"prompt", "messages"} or _is_sharegpt(first.fields)
             if first and "input_ids" not in first.fields and (self.formatting_func or not has_layout):
                 source = [{"text": self._text_of(row)} for row in chain([first], rows)]
         return super().prepare_data(source, split)

@@ -8,7 +8,10 @@ __all__ = ['TrainingConfig']
 # %% ../../nbs/training/01_config.ipynb #c02
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -137,6 +140,11 @@ class ReferenceConfig:
                 raise ConfigError(f"{name} has no effect without sync_ref_model=True.")
 
 # %% ../../nbs/training/01_config.ipynb #c10
+def is_about_the_hub(name: str) -> bool:
+    """Whether a setting says where and whether to upload. These may change at any time."""
+    return name.startswith("hub_") or name == "push_to_hub"
+
+
 class _Translating(type):
     def __call__(cls, *output_dir: object, **typed: object) -> Any:
         if len(output_dir) > 1 or (output_dir and "output_dir" in typed):
@@ -200,7 +208,7 @@ class TrainingConfig(
     def __setattr__(self, name: str, value: object) -> None:
         if "_given" not in vars(self) or name.startswith("_"):
             return object.__setattr__(self, name, value)
-        if vars(self).get("_in_use"):
+        if vars(self).get("_in_use") and not is_about_the_hub(name):
             raise ConfigError(f"{name} cannot change once training has begun. Make another trainer, and resume.")
         vars(self).update(vars(type(self)(**{**self._given, name: value})))
 
@@ -215,6 +223,30 @@ class TrainingConfig(
         if name in trl_fields(self._method):
             return trl_fields(self._method)[name].default
         raise AttributeError(f"{type(self).__name__} has no setting {name!r}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_in_use": False}  # a copy belongs to no trainer
+
+    def _speaks_trl(self) -> bool:
+        """Whether a field was given that only TRL has. The script then expects TRL's habits."""
+        known = {field.name for field in dataclasses.fields(self)}
+        return bool(self._given.keys() & (trl_fields(self._method).keys() - known))
+
+    def get_process_log_level(self) -> int:
+        """The level at which this rank should log."""
+        return logging.WARNING if ranks.is_main() else logging.ERROR
+
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """Let the main rank run the block before the others do, so that they find its results in a cache."""
+        ranks.join(self._device())
+        if not ranks.is_main():
+            ranks.from_all(None)
+        try:
+            yield
+        finally:
+            if ranks.is_main():
+                ranks.from_all(None)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting by name, as values that JSON can hold, and without secrets."""
@@ -248,6 +280,7 @@ _DERIVED: dict[str, Callable[[TrainingConfig], object]] = {
     "train_batch_size": lambda args: args.per_device_train_batch_size,
     "world_size": lambda args: ranks.world_size(),
     "process_index": lambda args: ranks.rank(),
+    "local_process_index": lambda args: int(os.environ.get("LOCAL_RANK", ranks.rank())),
     "device": lambda args: args._device(),
     "n_gpu": lambda args: int(args._device().type != "cpu"),
     "should_save": lambda args: ranks.is_main(),

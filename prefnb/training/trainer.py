@@ -49,7 +49,7 @@ from prefnb.scoring.scorer import evaluating
 from prefnb.training import checkpoints, output
 from prefnb.training.batches import Batches
 from prefnb.training.code_digests import code_digest, users_code
-from prefnb.training.config import TrainingConfig, settings_read_early
+from prefnb.training.config import TrainingConfig, is_about_the_hub, settings_read_early
 from prefnb.training.evaluation import (
     Evaluation,
     by_prefix,
@@ -170,13 +170,18 @@ class Trainer(TRLInterface, Generic[Config]):
             self.batches = self.make_batches()
             self.run.max_steps = self.batches.max_steps
 
+    def _assigned(self) -> dict[str, object]:
+        """What has been assigned to the user's config, and is not in the trainer's own yet."""
+        return {name: x for name, x in self._users_args._given.items() if self._typed.get(name, ...) is not x}
+
+    def _take_over(self, assigned: Mapping[str, object]) -> None:
+        if assigned:
+            vars(self.args).update(vars(type(self.args)(**{**self.args._given, **assigned})))
+            self._typed = {**self._typed, **assigned}
+
     def _follow_settings(self) -> None:
         """Take over the settings that were assigned since the trainer was made, if they can still act."""
-        typed = self._users_args._given
-        if typed is not self._typed:
-            assigned = {name: value for name, value in typed.items() if self._typed.get(name, ...) is not value}
-            vars(self.args).update(vars(type(self.args)(**self.args._given | assigned)))
-            self._typed = typed
+        self._take_over(self._assigned())
         names = [field.name for field in dataclasses.fields(self.args)]
         changed = {name for name in names if getattr(self.args, name) != getattr(self._planned_for, name)}
         too_late = changed & settings_read_early(self.args)
@@ -306,7 +311,7 @@ class Trainer(TRLInterface, Generic[Config]):
         with self._saving_on_failure():
             batch, samples = self._batch_after(run.consumed_samples)
         reference = self.reference_scores(batch.examples)
-        rates = self.learning_rates()
+        rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups]  # a callback may have set them
 
         attempts = Attempts(self.engine, self.objective, batch, run.step + 1)  # memory can run out, fp16 overflow
         with self.loop.own_random_state(self.engine.device):
@@ -317,7 +322,7 @@ class Trainer(TRLInterface, Generic[Config]):
                         batch,
                         attempts.objective,
                         reference,
-                        lr=rates if self.own_optimizer else rates[0],
+                        lr=rates,
                         router_weight=self.policy.router_weight,
                         meanwhile=lambda: self._plan_ahead(run.consumed_samples + samples),
                         before_update=self._before_update,
@@ -330,6 +335,7 @@ class Trainer(TRLInterface, Generic[Config]):
         syncs = args.sync_ref_model and run.step % args.ref_model_sync_steps == 0
         if syncs and isinstance(self.reference, LiveReference):
             self.reference.follow(args.ref_model_mixup_alpha)
+        self._schedule()
         self.loop.meter.add(attempts.update, rates[0], time.monotonic() - began)
         self.batches.report(attempts.update, self.loop.meter)
         self.loop.count(self.batches.counted(batch.examples), float(attempts.update.outcome.loss))
@@ -370,6 +376,10 @@ class Trainer(TRLInterface, Generic[Config]):
         if self.own_optimizer:
             return self.own_optimizer.rates_at(self.args, self.run.step, self.run.max_steps)
         return [learning_rate_at(self.args, self.run.step, self.run.max_steps)]
+
+    def _schedule(self) -> None:
+        for group, rate in zip(self.engine.optimizer.param_groups, itertools.cycle(self.learning_rates())):
+            group["lr"] = rate
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add a row with these values to the log, at the current step. `start_time` is transformers', and unused."""
@@ -442,11 +452,12 @@ class Trainer(TRLInterface, Generic[Config]):
         """Refuse what cannot train, and start. A run that began under other defaults is held as it was then."""
         if self.run.step == 0:
             self._follow_settings()
-        elif self._users_args._given is not self._typed:
+        elif not all(map(is_about_the_hub, self._assigned())):
             notify("this trainer keeps the settings that it began with; those assigned since need a new trainer")
         if self.train_data is None:
             raise ConfigError("There is nothing to train on: give the trainer a train_dataset.")
-        for name in ("eval_steps", "eval_on_start", "metric_for_best_model"):
+        is_idle = self.args._speaks_trl() and "eval_strategy" not in self.args._given  # as `eval_steps` then is there
+        for name in ("eval_on_start", "metric_for_best_model", *(() if is_idle else ("eval_steps",))):
             if self.eval_data is None and getattr(self.args, name):
                 raise ConfigError(f"{name} needs something to evaluate on: give the trainer an eval_dataset.")
         if self.args.metric_for_best_model and not self.callbacks:  # a callback may add a metric of any name
@@ -475,6 +486,7 @@ class Trainer(TRLInterface, Generic[Config]):
                 loop.under_way, loop.began = True, (time.monotonic(), run.step, run.consumed_samples)
                 self.args._in_use = True
                 loop.meter.restart_clock()
+                self._schedule()
                 with training_mode(self.model, self.args, keep_adapter_dropout=adapter_dropout):
                     yield
                 loop.finished, loop.ended = run.step >= run.max_steps, True
@@ -591,7 +603,7 @@ class Trainer(TRLInterface, Generic[Config]):
                     raise Interrupted
 
     def _prepare_sets(self, source: Any, split: str) -> Any:
-        if is_named_sets(source):
+        if is_named_sets(source) or (isinstance(source, Mapping) and self.args._speaks_trl()):
             return {name: self.prepare_data(one, split) for name, one in source.items()}
         return self.prepare_data(source, split)
 
@@ -636,16 +648,26 @@ class Trainer(TRLInterface, Generic[Config]):
     def save_model(
         self, folder: Folder | None = None, *, merge: bool = False, output_dir: Folder | None = None
     ) -> None:
-        """Save the model, or just its adapter unless `merge`, with the tokenizer. The default is `output_dir/model`."""
+        """Save the model, or just its adapter unless `merge`, with the tokenizer.
+
+        The default is `output_dir/model`, or as in TRL `output_dir` itself if the config has one of TRL's own fields.
+        """
+        self._write_model(folder or output_dir, merge)
+        self._follow_hub_settings()
+        if self.args.push_to_hub:
+            self.push_to_hub(f"Model of step {self.run.step}", merge=merge)
+
+    def _write_model(self, folder: Folder | None, merge: bool) -> None:
         self.start()
-        folder, home = folder or output_dir, self.run.output_dir
-        target = home / "model" if folder is None else Path(folder).expanduser()
+        home = self.run.output_dir
+        target = Path(folder).expanduser() if folder else home if self.args._speaks_trl() else home / "model"
         if target.resolve() == home.resolve():
             ranks.from_main(lambda: output.make_room_for_model(home, self.identity.run))
         save = self._saver(merge)
         ranks.from_main(lambda: save(target))
-        if self.args.push_to_hub:
-            self.push_to_hub(f"Model of step {self.run.step}", merge=merge)
+
+    def _follow_hub_settings(self) -> None:
+        self._take_over({name: value for name, value in self._assigned().items() if is_about_the_hub(name)})
 
     def push_to_hub(
         self,
@@ -659,6 +681,7 @@ class Trainer(TRLInterface, Generic[Config]):
     ) -> Any:
         """Upload the model, its tokenizer and its card to `hub_model_id`, and wait for that."""
         self.start()
+        self._follow_hub_settings()
         if card:
             notify(f"the card tells what the run did, so {', '.join(card)} will not be on it")
         save = self._saver(merge)

@@ -87,7 +87,9 @@ class TransformersCallback(Callback):
         self.call("on_prediction_step", run)
 
     def _on_metrics(self, run: Run, metrics: Row) -> None:
-        self.call("on_evaluate", run, metrics={**metrics, "epoch": run.trainer.epoch})
+        shown = {**metrics, "epoch": run.trainer.epoch}
+        self.call("on_evaluate", run, metrics=shown)
+        metrics |= {name: value for name, value in shown.items() if name != "epoch"}  # one may pick the best step
 
     def on_save(self, run: Run, folder: Path) -> None:
         self.call("on_save", run)

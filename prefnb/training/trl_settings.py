@@ -82,7 +82,13 @@ def _eval_strategy(value: str, given: Given) -> Given:
 def _save_strategy(value: str, given: Given) -> Given:
     if value == "best":
         return {"save_steps": None, "metric_for_best_model": given.get("metric_for_best_model") or "loss"}
-    return choice("", "", no={"save_steps": None}, steps={}, epoch={"save_steps": "epoch"}).translate(value, given)
+    return choice(
+        "",
+        "",
+        no={"save_steps": None},
+        steps={"save_steps": given.get("save_steps") or 500},
+        epoch={"save_steps": "epoch"},
+    ).translate(value, given)
 
 
 def _sampling(value: str, given: Given) -> Given:
@@ -109,7 +115,7 @@ def _template_file(value: str | None, given: Given) -> Given:
 def _packing(value: bool, given: Given) -> Given:
     if value and given.get("max_length", 1024) is None:
         raise ConfigError("It needs max_length, the size of a pack.")
-    return {"packed_sequence_size": given.get("max_length", 1024)} if value else {}
+    return {"packed_sequence_size": given.get("max_length", 1024) if value else None}
 
 
 def _assistant_only(value: bool, given: Given) -> Given:
@@ -402,16 +408,26 @@ def _plain(name: str, value: object) -> object:
     return json.loads(value) if name in _MAY_BE_JSON and isinstance(value, str) and value.startswith("{") else value
 
 
+def _is_users(config_class: type, name: str) -> bool:
+    """Whether a user's subclass declares the field `name`, as one does to change a default of TRL's."""
+    own = (cls for cls in config_class.__mro__ if cls.__module__.partition(".")[0] != "prefnb")
+    return any(name in vars(cls).get("__annotations__", ()) for cls in own)
+
+
 def translate(config_class: type, method: str, typed: Given) -> tuple[dict[str, Any], list[str]]:
     """prefnb's settings for what was `typed`, and a line for each part of it that is refused."""
     given = {
         name: _plain(name, value) for name, value in typed.items() if value is not None or name not in _UNSET_IF_NONE
     }
-    known, table = [field.name for field in dataclasses.fields(config_class)], trl_fields(method)
+    known, table = {field.name: field.default for field in dataclasses.fields(config_class)}, trl_fields(method)
+    redeclared = {name for name in known.keys() & table.keys() if _is_users(config_class, name)}
+    given = {name: _plain(name, known[name]) for name in redeclared if known[name] is not dataclasses.MISSING} | given
+    if given.get("save_total_limit") == 0:  # which there means no limit
+        given["save_total_limit"] = None
     ours = {**_from_accelerate(given), **{name: value for name, value in given.items() if name in known}}
     problems = []
     for name, value in given.items():
-        if name in known:
+        if name in known and name not in redeclared:
             continue
         field = table.get(name)
         if field is None:

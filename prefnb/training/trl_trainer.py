@@ -14,18 +14,17 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from torch import nn
 
 from prefnb import disk
 from prefnb.callbacks.events import Callback, Events, Row, Run
 from prefnb.distributed import ranks
-from prefnb.errors import ConfigError
+from prefnb.errors import ConfigError, notify
 from prefnb.training.config import TrainingConfig
 from prefnb.training.metrics import storable
 from prefnb.training.trl_callbacks import TransformersCallback, adapted, as_logs
-from prefnb.training.trl_settings import trl_fields
 
 if TYPE_CHECKING:
     from transformers import TrainerState
@@ -87,6 +86,13 @@ def differences_from_trl(trainer: Any) -> str | None:
     is_sft, config = trainer.job == "sft", trainer.model.config.get_text_config()
     if is_sft and report.kinds.get("conversation") and not given & {"assistant_only_loss", "completion_only_loss"}:
         found.append("only the assistant's turns are scored (assistant_only_loss=False scores all tokens)")
+    first = trainer.train_data[0]
+    is_unread = "text" in first.columns and not {"prompt", "messages"} & set(first.consumed)
+    if is_sft and is_unread and "dataset_text_field" not in given:
+        found.append("the column 'text' is not what is trained on (dataset_text_field='text')")
+    pad = getattr(trainer, "replaced_pad", None)
+    if pad:
+        found.append(f"a text that ends in {pad} is read at that token, not before it (pad_token={pad!r})")
     if is_sft and report.longest > 1024 and not given & {"max_length", "packing", "packed_sequence_size"}:
         found.append("rows keep up to 2,048 tokens (max_length=1024)")
     if report.counts.get("cut") and not given & {
@@ -124,9 +130,13 @@ class TRLInterface:
         from transformers import TrainerState
 
         run, loop = self.run, self.loop if self.started else None
-        history = [as_logs(row) | {"step": row["step"]} for row in run.rows]
+        seen, history = vars(self).setdefault("_history", ([], []))  # only new rows are converted
+        if seen and (len(seen) > len(run.rows) or seen[-1] is not run.rows[len(seen) - 1]):  # a resume replaced them
+            seen.clear()
+        history[len(seen) :] = [as_logs(row) | {"step": row["step"]} for row in run.rows[len(seen) :]]
+        seen += run.rows[len(seen) :]
         if loop and loop.ended:
-            history.append(self.result().metrics | {"step": run.step})
+            history = [*history, self.result().metrics | {"step": run.step}]
         state = TrainerState(
             epoch=self.epoch,
             global_step=run.step,
@@ -153,7 +163,21 @@ class TRLInterface:
 
     def is_local_process_zero(self) -> bool:
         """Whether this is the first rank of its machine."""
-        return int(os.environ.get("LOCAL_RANK", ranks.rank())) == 0
+        return bool(self.run.args.local_process_index == 0)
+
+    def get_num_trainable_parameters(self: Any) -> int:
+        """How many weights train."""
+        return sum(ranks.whole_shape(weight).numel() for weight in self.model.parameters() if weight.requires_grad)
+
+    def create_model_card(self: Any, **details: object) -> None:
+        """Save the model, whose card tells what the run did. There is no card without its model."""
+        if details:
+            notify(f"the card tells what the run did, so {', '.join(details)} will not be on it")
+        self._write_model(None, merge=False)
+
+    def get_train_dataloader(self) -> NoReturn:
+        """Refused, with the way to see what is trained on."""
+        raise ConfigError("There is no data loader. trainer.train_data[i] is an example, with its scored tokens.")
 
     @property
     def accelerator(self) -> SimpleNamespace:
@@ -195,7 +219,7 @@ class TRLInterface:
     def _evaluation_timings(self, prefix: str, rows: int, seconds: float) -> Row:
         """TRL's timings, for a config that uses one of its settings. Any other evaluation is the same each time."""
         args = self.run.args
-        if args._given.keys().isdisjoint(trl_fields(args._method)):
+        if not args._speaks_trl():
             return {}
         steps = math.ceil(rows / (args.per_device_eval_batch_size * ranks.world_size()))
         rates = {"runtime": seconds, "samples_per_second": rows / seconds, "steps_per_second": steps / seconds}

@@ -225,3 +225,12 @@ def test_held_out_pairs_without_a_prompt_share_no_question_with_training():
     data = choose_data(rows, None, DPOConfig(), default="dpo", hold_out=20)
     trained, held = ({row.prompt.partition("?")[0] for row in load_examples(part)} for part in (data.train, data.eval))
     assert (len(trained), len(held), len(trained & held)) == (25, 5, 0)
+
+
+@pytest.mark.parametrize("own_data", [False, True])
+def test_the_grpo_recipe(tmp_path, model, own_data):
+    rows = [{"prompt": f"{n} + 1 =", "sum": n + 1} for n in range(4)]
+    own = {"train_data": rows, "reward": "number", "answer_column": "sum"} if own_data else {"max_eval_samples": 2}
+    variables = by_hand("grpo", model=str(model), output_dir=str(tmp_path), max_steps=2, max_completion_length=3, **own)
+    assert [step for step, _ in logged(tmp_path, "reward")] == [1, 2] and (tmp_path / "model").is_dir()
+    assert variables["trainer"].rewards.names == (["FinalNumber"] if own_data else ["ExactMatch", "mentions_briefly"])

@@ -1,8 +1,11 @@
 """On-policy training with prefnb's own sampler: its cost, resuming, ranks, and the faults that others have shipped."""
 
+import itertools
 import json
 import math
+import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -254,7 +257,7 @@ def test_a_mended_function_resumes_after_a_failure_and_a_changed_one_does_not_ot
     mended.train(resume_from_checkpoint=True)
     assert torch.equal(weights(mended.model), weights(trained(tmp_path / "whole", **settings).model))
     for change in ({"rewards": rollouts.sometimes}, {"rows": [row | {"level": 0} for row in ROWS]}):
-        with pytest.raises(ConfigError, match=r"the reward functions|the training data"):
+        with pytest.raises(ConfigError, match=r"reward_funcs: sometimes|the training data"):
             trainer(tmp_path / "run", **change, **settings).train(resume_from_checkpoint=True)
 
 
@@ -331,6 +334,7 @@ def test_a_reward_that_fails_on_one_rank_stops_and_saves_on_all(tmp_path):
         ({"top_p": 1.5}, "at most 1"),
         ({"per_device_train_batch_size": 6}, "no multiple of num_generations"),
         ({"generation_batch_size": 12}, "multiple of 8"),
+        ({"generation_kwargs": {"do_sample": False}}, "rollout_func"),
         ({"generation_kwargs": {"num_beams": 2}}, "rollout_func"),
         ({"reward_weights": [1, 2]}, "2 reward_weights for 1"),
         ({"max_length": 8}, "no prompt fits"),
@@ -395,3 +399,69 @@ def test_a_reward_model_of_prefnbs_gives_its_own_scores_when_it_pads_with_the_en
     for text, reward in zip(table.completion, table.reward, strict=True):
         hidden = judge.model(torch.tensor([[*TOKENIZER.encode(ROWS[0]["prompt"] + text), END]])).last_hidden_state
         assert judge.score(hidden[0, -1]).item() == pytest.approx(reward, abs=1e-5)
+
+
+def test_rloos_penalty_is_exactly_0_while_the_policy_is_the_reference(tmp_path):
+    run = trained(tmp_path, lambda completions, **kwargs: [0] * len(completions), method="RLOO", max_steps=3, **ADAM)
+    assert torch.equal(weights(run.model), START) and run.history.kl.eq(0).all()
+
+
+def test_a_reward_function_that_changes_a_value_spoils_nothing(tmp_path):
+    def popping(tests, **kwargs):
+        return [len(each["cases"]) + 0 * each["cases"].pop() for each in tests]
+
+    run = trained(tmp_path, [popping, popping], rows=[{"prompt": "Why?", "tests": {"cases": [1, 2]}}])
+    assert run.history.reward.eq(4).all()
+
+
+def test_the_users_random_numbers_repeat_in_a_run_and_stay_theirs_outside(tmp_path):
+    def noisy(completions, **kwargs):
+        return [random.random() + np.random.rand() + torch.rand(()) for _ in completions]
+
+    before = random.getstate()
+    first = trained(tmp_path / "a", noisy).history.reward
+    assert random.getstate() == before and first[0] != first[1]
+    noisy([0])
+    assert trained(tmp_path / "b", noisy).history.reward.equals(first)
+
+
+def test_a_rollout_func_can_use_the_sampler_as_the_manual_shows(tmp_path):
+    manual = (Path(__file__).parents[1] / "docs" / "online.md").read_text("utf-8")
+    names = {"prefnb": prefnb}
+    exec(manual[manual.index("def rollout_func") :].partition("```")[0], names)
+    options = {"rollout_func": names["rollout_func"], "eval_dataset": ROWS[:1]}
+    run = trained(tmp_path, options=options, num_generations_eval=3)
+    assert run.generation.table().completion.nunique() == 8 and len(run.predict()) == 3
+
+
+def test_a_refused_resume_names_the_function_and_its_variable(tmp_path):
+    def judge_with(scale, counts):
+        def judge(completion_ids, **kwargs):
+            counts[0] += 1
+            return [scale * len(ids) for ids in completion_ids]
+
+        return judge
+
+    trained(tmp_path, judge_with(1, np.zeros(1)), save_steps=2)
+    trainer(tmp_path, judge_with(1, np.ones(1)), save_steps=2).train(resume_from_checkpoint=True)
+    with pytest.raises(ConfigError, match="judge's variable scale"):
+        trainer(tmp_path, judge_with(2, np.zeros(1)), save_steps=2).train(resume_from_checkpoint=True)
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"prompt": f"{n}?", "level": n} for n in itertools.count())
+
+
+def test_an_endless_stream_is_read_as_far_as_the_run_needs(tmp_path):
+    assert len(trained(tmp_path, rows=Endless(), max_steps=3).train_data) == 6
+    with pytest.raises(ConfigError, match="Set max_steps"):
+        trainer(tmp_path, rows=Endless(), max_steps=None)
+
+
+def test_trls_sizes_and_generation_kwargs():
+    with pytest.raises(ConfigError, match="8 answers, which is no multiple of num_generations=16"):
+        prefnb.GRPOConfig(generation_batch_size=32, num_generations=16)
+    args = prefnb.GRPOConfig(generation_batch_size=32, num_generations=4)
+    assert (args.global_batch_size, args.updates_per_generation, args.per_device_train_batch_size) == (2, 4, 8)
+    assert prefnb.RLOOConfig(temperature=0.5, generation_kwargs={"do_sample": True, "temperature": 2}).temperature == 2

@@ -7,7 +7,6 @@ __all__ = ['RewardError']
 
 # %% ../../nbs/generation/04_rewards.ipynb #c02
 import asyncio
-import copy
 import inspect
 import math
 import numbers
@@ -20,6 +19,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -83,11 +83,9 @@ class RewardModel:
         template_variables: Mapping[str, object] | None = None,
     ) -> None:
         is_loaded = isinstance(source, nn.Module)
-        self.model: Any = (
-            source
-            if is_loaded
-            else load_model(source, dtype=dtype, trust_remote_code=trust_remote_code, trainable=False)
-        )
+        loading: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code, "trainable": False}
+        model: Any = source if is_loaded else load_model(source, **loading)
+        self.model = model
         self.source = None if is_loaded else os.fspath(source)
         self.__name__ = os.path.basename(self.model.config.name_or_path.rstrip("/")) or type(self.model).__name__
         if self.model.config.num_labels != 1 or self.model.get_output_embeddings() is not None:
@@ -164,6 +162,15 @@ class Verdicts:
         return whole
 
 
+def unshared(value: Any) -> Any:
+    """A copy of `value` and of the containers in it, so that a function which changes one spoils nothing else."""
+    if isinstance(value, dict):
+        return {key: unshared(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unshared(item) for item in value]
+    return value.copy() if isinstance(value, set | np.ndarray) else value
+
+
 def _names_of(functions: Sequence[RewardFunction]) -> list[str]:
     """A name for each function's metrics. One that is taken gets a number."""
     names, seen = [], Counter[str]()
@@ -211,9 +218,8 @@ class RewardFunctions:
         logging = {"trainer_state": state, "log_metric": verdicts.log_metric, "log_extra": verdicts.log_extra}
         results: list[object] = []
         for function in functions:
-            own = {name: [copy.deepcopy(text) for text in columns[name]] for name in ("prompts", "completions")}
             try:
-                result = function(**{name: list(values) for name, values in columns.items()} | own | logging)
+                result = function(**{name: unshared(values) for name, values in columns.items()} | logging)
                 results.append(list(result) if inspect.isgenerator(result) else result)
             except Exception as error:
                 results.append(error)

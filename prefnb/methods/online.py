@@ -6,14 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/methods/05_online.ipynb #c02
-import copy
 import itertools
 import json
+import os
+import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -30,7 +32,7 @@ from prefnb.distributed.select import shards_weights
 from prefnb.errors import ConfigError, notify
 from prefnb.generation.drawing import Request, SamplingSettings
 from prefnb.generation.prompts import Prompts
-from prefnb.generation.rewards import RewardModel, RewardSource, Verdicts, reward_functions
+from prefnb.generation.rewards import RewardModel, RewardSource, Verdicts, reward_functions, unshared
 from prefnb.generation.rollouts import Generation, across_ranks, completion_of, read_rollouts, rollout_of
 from prefnb.generation.sampler import Sampler
 from prefnb.generation.server import Server, check_servable
@@ -40,7 +42,7 @@ from prefnb.models.anatomy import Tokenizer
 from prefnb.scoring.scorer import evaluating
 from prefnb.settings import setting, settings
 from prefnb.training.batches import Batches
-from prefnb.training.code_digests import code_digest
+from prefnb.training.code_digests import captured_digests, code_digest
 from prefnb.training.config import TrainingConfig
 from prefnb.training.evaluation import Evaluation, first_examples
 from prefnb.training.failures import score_all
@@ -202,6 +204,7 @@ class OnPolicy(_WithTrainer[Config]):
     """Makes a `Trainer` train a model on its own answers, as `reward_funcs` judge them."""
 
     plans_ahead = False
+    _group: int | None = None  # while sampling: the answers to each prompt
 
     def __init__(
         self,
@@ -230,6 +233,7 @@ class OnPolicy(_WithTrainer[Config]):
         if rollout_func is not None and not callable(rollout_func):
             raise ConfigError(f"rollout_func must be a function of prompts and the trainer, not {rollout_func!r}.")
         self.rollout_func = rollout_func
+        train_dataset = _bounded(train_dataset, self.config_class() if args is None else args)
         self.generation: Generation | None = None  # the latest in training
         options |= {"optimizers": optimizers, "quantization_config": quantization_config, "peft_config": peft_config}
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, callbacks=callbacks, **options)
@@ -250,6 +254,26 @@ class OnPolicy(_WithTrainer[Config]):
             notify(
                 "vllm_mode='colocate' runs prefnb's own sampler. For vLLM, start a server and set vllm_mode='server'"
             )
+
+    @property
+    def reward_funcs(self) -> list[Callable[..., object]]:
+        """The reward functions, with each reward model as a function."""
+        return self.rewards.functions
+
+    @property
+    def num_generations(self) -> int:
+        """How many answers each prompt gets: in an evaluation, `num_generations_eval`."""
+        return self._group or self.args.num_generations
+
+    @property
+    def max_completion_length(self) -> int:
+        """The most tokens in an answer."""
+        return self.args.max_completion_length
+
+    @property
+    def temperature(self) -> float:
+        """The temperature of sampling and of the loss."""
+        return self.args.temperature
 
     def start(self) -> None:
         super().start()
@@ -275,8 +299,7 @@ class OnPolicy(_WithTrainer[Config]):
         """Sample `group` answers to each of `prompts`, and judge them. `number` and the seed decide the draws."""
         examples = [example for example in prompts for _ in range(group)]
         columns = data.columns(examples)
-        self.signals.may_drop = self.engine.can_retry
-        try:
+        with self._running_users_code(number, group):
             if self.rollout_func is None:
                 rollouts = self._sample(examples, group, seed=self.args.seed * 2**32 + number)
             else:
@@ -286,10 +309,25 @@ class OnPolicy(_WithTrainer[Config]):
             columns["completions"] = [completion_of(self.processing_class, *pair) for pair in pairs]
             columns["completion_ids"] = [rollout.answers[0].tolist() for rollout in rollouts]
             verdicts = self._judge(columns, [example.origin for example in examples], group)
-        finally:
-            self.signals.may_drop = False
         names, weights = self.rewards.names, self.args.reward_weights
         return Generation(group, rollouts, columns["prompts"], columns["completions"], verdicts, names, weights)
+
+    @contextmanager
+    def _running_users_code(self, number: int, group: int) -> Iterator[None]:
+        """Seed the global generators, so that a resumed run repeats, and let a second interrupt end a function."""
+        device = self.engine.device
+        states = random.getstate(), np.random.get_state(), devices.random_state(device)
+        seed = int(np.random.SeedSequence([self.args.seed, number, ranks.rank()]).generate_state(1)[0])
+        for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+            seed_with(seed)
+        self.signals.may_drop, self._group = self.engine.can_retry, group
+        try:
+            yield
+        finally:
+            self.signals.may_drop, self._group = False, None
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            devices.set_random_state(device, states[2])
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -336,9 +374,7 @@ class OnPolicy(_WithTrainer[Config]):
         def call(share: range) -> list[tuple[Rollout, dict[str, Any]]]:
             mine = slice(share.start * group, share.stop * group)
             with evaluating(self.model):
-                return read_rollouts(
-                    function([copy.deepcopy(one) for one in prompts[mine]], self), examples[mine], ends
-                )
+                return read_rollouts(function(unshared(list(prompts[mine])), self), examples[mine], ends)
 
         found = list(itertools.chain(*across_ranks(call, len(examples) // group)))
         names = dict.fromkeys(name for _, extra in found for name in extra)
@@ -433,10 +469,12 @@ class OnPolicy(_WithTrainer[Config]):
         return callbacks
 
     def method_facts(self) -> dict[str, object]:
-        return {
-            "the reward functions": [_identity(judge) for judge in self.rewards.functions],
-            "the code of rollout_func": code_digest(self.rollout_func, stateful=True),
-        }
+        facts: dict[str, object] = {"reward_funcs: their names": self.rewards.names}
+        named = [(f"reward_funcs: {n}", f) for n, f in zip(self.rewards.names, self.rewards.functions, strict=True)]
+        for name, function in [*named, ("rollout_func: the function", self.rollout_func)]:
+            facts[name] = _identity(function)
+            facts |= {f"{name}'s variable {key}": value for key, value in captured_digests(function).items()}
+        return facts
 
     def evaluate_set(self, data: Prompts) -> Evaluation:
         """The metrics of answers that are drawn with the same random numbers at every evaluation."""
@@ -456,6 +494,23 @@ class OnPolicy(_WithTrainer[Config]):
             self.run.eval_done += len(prompts)
             self.events.on_eval_step(self.run)
         return generation, self.steps_of(generation, [len(prompts)], is_reused=False)[0]
+
+
+def _bounded(source: object, args: object) -> object:
+    """A stream, which may be endless, as the rows that the run needs. Any other source stays as it is."""
+    is_stream = isinstance(source, Iterable) and not isinstance(source, Sized | os.PathLike)
+    if not is_stream or not isinstance(args, OnlineSettings):
+        return source
+    if args.max_steps is None and any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__):
+        raise ConfigError("An IterableDataset may be endless. Set max_steps, or give list(dataset).")
+    if args.max_steps is None:
+        return source
+    generations = -(-args.max_steps // (args.updates_per_generation * args.num_iterations))
+    wanted = generations * args.updates_per_generation * args.global_batch_size
+    rows = list(itertools.islice(cast(Iterable[object], source), wanted))
+    if len(rows) == wanted:
+        notify(f"train_dataset is a stream, so only its first {wanted:,} rows are read: those that max_steps needs")
+    return rows
 
 
 def _identity(judge: object) -> object:

@@ -66,11 +66,9 @@ class RLOOTrainer(OnPolicy[RLOOConfig], Trainer[RLOOConfig]):
         """`[N]`: policy minus reference for each answer, and 0 for a masked one. Their mean per token is logged."""
         rollouts, ratios = generation.rollouts, torch.zeros(len(generation.rollouts), dtype=torch.float64)
         places = [at for at, rollout in enumerate(rollouts) if rollout.reference_logps is not None]
-        if not self.samples_itself:
-            self.score_as_old(rollouts, places)
+        self.score_as_old(rollouts, places)  # by the reference's own arithmetic, or rounding would count as reward
         for at in places:
-            policy = rollouts[at].sampler_logps if self.samples_itself else rollouts[at].old_logps
-            reference = rollouts[at].reference_logps
+            policy, reference = rollouts[at].old_logps, rollouts[at].reference_logps
             assert policy is not None and reference is not None
             ratios[at] = float((policy - reference).sum())
         generation.own_metrics["kl"] = float(ratios.sum()) / max(1, sum(rollouts[at].length for at in places))

@@ -184,13 +184,16 @@ class Describer:
         return re.sub(r" at 0x\w+", "", repr(value))
 
 
+_MUTABLE = (list, dict, set, deque, np.ndarray, Tensor, pd.DataFrame, pd.Series)
+
+
 class StatelessDescriber(Describer):
-    """Leaves out what calls may change: lists, dicts, objects' attributes, and variables that a function assigns."""
+    """Leaves out what calls may change: containers, arrays, attributes, and variables that a function assigns."""
 
     def settled(self, function: types.FunctionType, reached: dict[str, object]) -> dict[str, object]:
         assigned = _names_in(function.__code__, "STORE_GLOBAL", "STORE_DEREF")
         kept = {name: value for name, value in reached.items() if name not in assigned}
-        return {name: value for name, value in kept.items() if not isinstance(value, list | dict | set | deque)}
+        return {name: value for name, value in kept.items() if not isinstance(value, _MUTABLE)}
 
     def instance(self, value: Any) -> Any:
         cls = type(value)
@@ -204,6 +207,14 @@ def code_digest(function: object, *, stateful: bool = False) -> str:
     """A hash of a callable's code and of the values that it can reach. A `stateful` one may keep counts and caches."""
     owners = [_package(part) for part in _parts(function) if _package(part) != "prefnb"]
     return digest((StatelessDescriber if stateful else Describer)(owners[0] if owners else "__main__")(function))
+
+
+def captured_digests(function: object) -> dict[str, str]:
+    """A hash of each global or captured variable that counts in a stateful function's `code_digest`, by name."""
+    if not isinstance(function, types.FunctionType):
+        return {}
+    describe = StatelessDescriber(_package(function))
+    return {name: digest(describe(value)) for name, value in describe.settled(function, _reached_by(function)).items()}
 
 
 def _parts(function: object) -> list[object]:

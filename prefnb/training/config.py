@@ -275,7 +275,10 @@ _DERIVED: dict[str, Callable[[TrainingConfig], object]] = {
     "save_strategy": lambda args: _strategy(args.save_steps),
     "logging_strategy": lambda args: _strategy(args.logging_steps),
     "per_device_train_batch_size": lambda args: max(
-        1, args.global_batch_size // (ranks.world_size() * args.gradient_accumulation_steps)
+        1,
+        args.global_batch_size
+        * getattr(args, "num_generations", 1)  # an on-policy method's counts answers
+        // (ranks.world_size() * args.gradient_accumulation_steps),
     ),
     "train_batch_size": lambda args: args.per_device_train_batch_size,
     "world_size": lambda args: ranks.world_size(),

@@ -71,7 +71,8 @@ def find(run: Run, wanted: bool | Path, lineage: Lineage) -> tuple[Path, State] 
     opened_from = ranks.from_main(lambda: [checkpoints.glance(Path(path)).get("run") for path in lineage.folders[:1]])
     holds = {*opened_from, *(tuning.identity.run for tuning in lineage.earlier())}
     excused = [*LENGTH] if _may_change_length(run, state) else []
-    excused += state.get("mendable", [])
+    mendable = {name.partition(":")[0] for name in state.get("mendable", [])}  # "kind: which" stands for its kind
+    excused += [name for name in differences if name.partition(":")[0] in mendable]
     if state["run"] in holds and state["format"] > 1 and TABLE not in state["lost"]:
         excused += [START]
     elif state["run"] in opened_from:  # its reference could not be told from the model

@@ -165,7 +165,11 @@ def _on_policy_batches(group: int) -> dict[str, Field]:
         return {"global_batch_size": _prompts_per_step(given, group)}
 
     def generation(value: int | None, given: Given) -> Given:
-        return {} if value is None else {"updates_per_generation": _updates_per_generation(given, group)}
+        if value is None:
+            return {}
+        if "global_batch_size" not in given:  # TRL's default batch must then hold whole groups, as a given one must
+            given = {"gradient_accumulation_steps": 1, **given}
+        return {**step(0, given), "updates_per_generation": _updates_per_generation(given, group)}
 
     def drop_last(value: bool, given: Given) -> Given:
         prompts = _prompts_per_step(given, group) * _updates_per_generation(given, group)
@@ -184,6 +188,8 @@ def _on_policy_batches(group: int) -> dict[str, Field]:
 def _generation_kwargs(value: Given | None, given: Given) -> Given:
     names = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
     names["max_new_tokens"] = names["max_tokens"] = "max_completion_length"
+    if isinstance(value, Mapping) and value.get("do_sample") is True:
+        value = {name: item for name, item in value.items() if name != "do_sample"}
     if not isinstance(value or {}, Mapping) or (value or {}).keys() - names.keys():
         raise ConfigError(f"It can hold only {', '.join(names)}. For other ways to sample, pass a rollout_func.")
     return {names[name]: setting for name, setting in (value or {}).items()}
@@ -381,6 +387,7 @@ REPLACEMENTS = {
 
 # %% ../../nbs/training/17_trl_settings.ipynb #c12
 _UNSET_IF_NONE = ("output_dir", "disable_tqdm", "gradient_checkpointing", "fp16")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_completion_length")
 _MAY_BE_JSON = ("lr_scheduler_kwargs", "model_init_kwargs")
 _OVERRULED = ("eval_steps", "save_steps", "logging_steps", "completion_only_loss", "metric_for_best_model")
 
@@ -438,7 +445,7 @@ def translate(config_class: type, method: str, typed: Given) -> tuple[dict[str, 
             if field.kind == "refused" and value != field.default and (value or field.default):
                 raise ConfigError(field.note)
             for target, result in field.translate(value, given).items():
-                if target not in _OVERRULED and given.get(target, result) != result:
+                if target not in _OVERRULED + _SAMPLING and given.get(target, result) != result:
                     raise ConfigError(f"That makes {target}={result!r}, but it is given as {given[target]!r}.")
                 ours[target] = result
         except ConfigError as error:

@@ -122,9 +122,7 @@ def test_samples_are_kept_once_and_change_nothing(tmp_path):
 
 
 def test_what_cannot_work_is_refused_before_the_first_step(tmp_path):
-    from transformers import TrainerCallback
-
     with pytest.raises(ConfigError, match="must subclass"):
-        trainer(tmp_path, TrainerCallback())
+        trainer(tmp_path, object())
     with pytest.raises(ConfigError, match="eval_dataset"):
         trainer(tmp_path, Crash(0), held_out=None, sample_generations=2).train()

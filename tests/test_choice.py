@@ -133,7 +133,7 @@ def test_a_resumed_run_draws_the_same_rows_and_templates(make):
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)
 
     data = resumed.train_data
-    seen = [data.wordings[example.row] for step in resumed._steps_ahead(7) for example in step]
+    seen = [data.wordings[example.row] for step in resumed.batches.ahead(7) for example in step]
     assert len({each.row for each in seen}) == 5 and len({each.template for each in seen}) == 3
     assert make(train=REVIEWS, seed=1, **settings).train_data.fingerprint != data.fingerprint
 

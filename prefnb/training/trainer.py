@@ -383,7 +383,9 @@ class Trainer(TRLInterface, Generic[Config]):
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add a row with these values to the log, at the current step. `start_time` is transformers', and unused."""
-        row = position(self.run) | dict(logs) | {"epoch": self.epoch}
+        row = position(self.run) | dict(logs)
+        if not self.started or self.loop.num_tokens is not None:  # a log of format 1 keeps its columns
+            row["epoch"] = self.epoch
         if "loss" in row or row not in self.run.rows:  # an evaluation that is repeated stands once
             self.run.rows.append(row)
             self.events.on_log(self.run, row)

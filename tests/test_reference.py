@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from jobs import assert_same, make, outcome, rows, run, save_tiny
+from peft import LoraConfig
 
 import prefnb
 from prefnb.models.presets import PRESETS
@@ -149,3 +150,17 @@ def test_the_router_loss_is_added_with_its_weight(tmp_path):
     assert mixed["loss"] == pytest.approx(plain["loss"] + 0.5 * mixed["aux_loss"])
     with pytest.raises(prefnb.ConfigError, match="router"):
         run("SFT", tiny_model(), tmp_path / "dense", router_aux_loss_coef=0.5)
+
+
+def test_lora_on_wide_layers_is_its_own_reference_and_trains_as_peft_does(tmp_path):
+    wide, data = {"hidden_size": 256, "intermediate_size": 512}, rows("DPO", 16)
+    config = LoraConfig(target_modules="all-linear", lora_alpha=24)
+    settings = {"peft_config": config, "train_rows": 16, "global_batch_size": 8, "max_steps": 2}
+    with counting() as asked:
+        (trainer := make("DPO", tiny_model(**wide), tmp_path / "a", micro_batch_tokens=999, **settings)).train()
+    assert len(asked) == 8 + 5  # the second step, and the evaluation
+    in_small_products = run("DPO", tiny_model(**wide), tmp_path / "b", micro_batch_tokens=16, **settings)
+    assert_same(outcome(trainer), in_small_products, tolerance=1e-4)
+    now, then = (prefnb.score(model, data, tiny_tokenizer()) for model in (trainer.model, tiny_model(**wide)))
+    expected = 0.1 * (now["logp"] - then["logp"])[::2].mean()
+    assert trainer.evaluate(data)["eval_rewards/chosen"] == pytest.approx(expected, abs=1e-5)

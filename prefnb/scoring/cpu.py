@@ -12,7 +12,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache, reduce
+from functools import cache, reduce, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,6 +105,21 @@ class _Linear(torch.autograd.Function):
         return product(grad, weight.T) if for_x else None, to_weight, rows.sum(0) if for_bias else None, None
 
 
+class _Rescaled(torch.autograd.Function):
+    """`weight * normalised`, given the two factors of the latter. It keeps only those, as the norm does anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, normalised: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
+        ctx.save_for_backward(weight, *factors)
+        return weight * normalised
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, x, scale = ctx.saved_tensors
+        return (x * scale).mul_(grad).sum_to_size(weight.shape), grad * weight, None
+
+
 class _Gate(torch.autograd.Function):
     """`silu(gate) * up`, given the `activated` gate. It keeps only `gate` and `up`."""
 
@@ -146,6 +161,10 @@ class _CpuKernels(TorchFunctionMode):
         return _Linear.apply(x, weight, bias, [self.last if is_product else _Factors(x, (x,))])  # type: ignore[no-untyped-call]
 
     def _multiplied(self, left: Tensor, right: Tensor) -> _Factors:
+        last = self.last
+        is_norm = last and right is last.result and not last.gated and len(last.factors) == 2 and not right._version
+        if last and is_norm and left.shape == right.shape[-1:] and left.dtype == right.dtype:
+            return _Factors(_Rescaled.apply(left, right, last.factors), (*last.factors, left))  # type: ignore[no-untyped-call]
         is_gate = self.activated and left is self.activated[0] and not left._version and not left._backward_hooks
         if not is_gate or left.shape != right.shape or left.dtype != right.dtype:
             return _Factors(left * right, (left, right))
@@ -169,6 +188,68 @@ def cpu_kernels() -> AbstractContextManager[object]:
     return _CpuKernels()
 
 # %% ../../nbs/scoring/13_cpu.ipynb #c21
+class _LowRank(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        narrow = (rows @ a.T).mul_(scale)
+        ctx.save_for_backward(rows, narrow, weight, a, b)
+        ctx.scale = scale
+        result = product(x, weight, bias)
+        result.view(len(rows), -1).addmm_(narrow, b.T)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, narrow, weight, a, b = ctx.saved_tensors
+        wide, to_x = grad.reshape(len(rows), -1), None
+        to_narrow = (wide @ b).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            to_x = product(wide, weight.T).addmm_(to_narrow, a).view(*grad.shape[:-1], -1)
+        return to_x, None, None, to_narrow.T @ rows, (narrow.T @ wide).T, None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
+    return type(layer) is nn.Linear and not any(hooks) and "forward" not in vars(layer) and not is_sharded(layer.weight)
+
+
+def _lora_forward(layer: Any, x: Tensor, *rest: object, original: Callable[..., Tensor], **options: object) -> Tensor:
+    base, names = layer.base_layer, layer.active_adapters
+    is_off = layer.disable_adapters or layer.merged or len(names) != 1 or names[0] not in layer.lora_A
+    if rest or options or is_off or layer.lora_variant or not _is_large_fp32(x, base.weight, base.bias):
+        return original(layer, x, *rest, **options)
+    a, b, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+    is_more = b.bias is not None or (dropout.training and getattr(dropout, "p", 0))
+    is_frozen = not any(weight.requires_grad for weight in base.parameters())
+    if is_more or not is_frozen or a.weight.dtype != x.dtype or not all(map(_is_plain, (base, a, b))):
+        return original(layer, x)
+    result: Tensor = _LowRank.apply(x, base.weight, base.bias, a.weight, b.weight, layer.scaling[names[0]])  # type: ignore[no-untyped-call]
+    return result
+
+
+@contextmanager
+def fused_lora(model: nn.Module) -> Iterator[None]:
+    """A context in which peft's LoRA layers add their low-rank term in place, if `model` has any on a CPU."""
+    if not hasattr(model, "peft_config") or not has_large_products(model):
+        yield
+        return
+    from peft.tuners.lora import Linear
+
+    original = Linear.forward
+
+    @wraps(original)  # a model's fingerprint has the name of each layer's `forward`
+    def forward(layer: nn.Module, x: Tensor, *rest: object, **options: object) -> Tensor:
+        return _lora_forward(layer, x, *rest, original=original, **options)
+
+    Linear.forward = forward
+    try:
+        yield
+    finally:
+        Linear.forward = original
+
+# %% ../../nbs/scoring/13_cpu.ipynb #c24
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _keeping = ContextVar("keeping", default=False)
 
@@ -194,7 +275,7 @@ def keeping_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c25
+# %% ../../nbs/scoring/13_cpu.ipynb #c28
 @contextmanager
 def compiling(model: nn.Module) -> Iterator[None]:
     """A context in which the model's token-wise blocks run compiled."""
@@ -214,5 +295,5 @@ def compiling(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def tuned(model: nn.Module, *, torch_compile: bool = False) -> Iterator[None]:
     """The context for a whole job: training, an evaluation, a reference pass."""
-    with keeping_memory(next(model.parameters()).device), compiling(model) if torch_compile else nullcontext():
+    with keeping_memory(next(model.parameters()).device), compiling(model) if torch_compile else fused_lora(model):
         yield

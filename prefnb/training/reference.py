@@ -280,6 +280,10 @@ class FixedReference:
         values = np.frombuffer(b"".join(found[key] for key in keys), "<f4")
         return torch.tensor(values.reshape(len(self._suffixes), -1).T)
 
+    def is_at_hand(self) -> bool:
+        """Whether the policy is the reference now, and will be again whenever its adapter is switched off."""
+        return self.models.switches_off and self.models.ref_model() is None and self.models.is_policy()
+
     def fill(self, groups: Iterable[Sequence[Tokenized]]) -> Generator[bool, None, None]:
         """Make the table cover `groups`. Yields, after each, whether the model was needed for it."""
         pending: list[tuple[Sequence[Tokenized], Tensor]] = []

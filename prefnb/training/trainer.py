@@ -516,7 +516,10 @@ class Trainer(TRLInterface, Generic[Config]):
             steps = min(self.run.max_steps, self.batches.steps_per_epoch)
             sets = [first_examples(data, self.args.max_eval_samples) for data in by_prefix(self.eval_data).values()]
             parts = [part for examples in sets for part in self._parts(examples)]
-            self._fill_reference(itertools.chain(self.batches.ahead(steps), parts), steps + len(parts))
+            is_once = self.run.max_steps == steps and self.args.disable_dropout
+            skipped = int(is_once and self.reference.is_at_hand())  # the first step is its own reference
+            ahead = itertools.islice(self.batches.ahead(steps), skipped, None)
+            self._fill_reference(itertools.chain(ahead, parts), steps - skipped + len(parts))
 
     def score(self, examples: Sequence[Tokenized]) -> Step:
         """`examples` with their scores under today's policy and the reference, on the CPU and without gradients."""

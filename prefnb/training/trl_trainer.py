@@ -91,7 +91,7 @@ def differences_from_trl(trainer: Any) -> str | None:
     if is_sft and is_unread and "dataset_text_field" not in given:
         found.append("the column 'text' is not what is trained on (dataset_text_field='text')")
     pad = getattr(trainer, "replaced_pad", None)
-    if pad:
+    if pad and any(answer[-1] == trainer.processing_class.convert_tokens_to_ids(pad) for answer in first.answers):
         found.append(f"a text that ends in {pad} is read at that token, not before it (pad_token={pad!r})")
     if is_sft and report.longest > 1024 and not given & {"max_length", "packing", "packed_sequence_size"}:
         found.append("rows keep up to 2,048 tokens (max_length=1024)")

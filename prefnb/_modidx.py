@@ -3217,6 +3217,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'prefnb/scoring/forward.py'),
                                         'prefnb.scoring.forward._patches_of': ( 'scoring/forward.html#_patches_of',
                                                                                 'prefnb/scoring/forward.py'),
+                                        'prefnb.scoring.forward._tied_weight': ( 'scoring/forward.html#_tied_weight',
+                                                                                 'prefnb/scoring/forward.py'),
                                         'prefnb.scoring.forward._tunes_temperature': ( 'scoring/forward.html#_tunes_temperature',
                                                                                        'prefnb/scoring/forward.py'),
                                         'prefnb.scoring.forward.by_length': ('scoring/forward.html#by_length', 'prefnb/scoring/forward.py'),

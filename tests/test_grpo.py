@@ -107,6 +107,27 @@ def test_each_step_of_a_generation_has_its_own_normaliser(tmp_path):
     assert_same_update(weights(longer.model), weights(trained(tmp_path / "one", **settings).model), START, 1e-5)
 
 
+def test_the_ids_of_several_turns_are_trained_on_as_given_whatever_the_template_would_make_of_them(tmp_path):
+    def two_turns(prompts, trainer):  # reasoning, a result that is only read, and an answer
+        turns = [[20 + number, 21, END, 30, 31, 40 + number % 3, END] for number in range(len(prompts))]
+        masks = [[1, 1, 1, 0, 0, 1, 1]] * len(prompts)
+        return {"prompt_ids": [[5, 6]] * len(prompts), "completion_ids": turns, "env_mask": masks}
+
+    chats, read = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS], set()
+    made = prefnb.GRPOTrainer(
+        rollouts.model(),
+        lambda completion_ids, **given: [float(ids[0]) for ids in completion_ids],
+        prefnb.GRPOConfig(tmp_path, max_steps=1, global_batch_size=1, num_generations=4, disable_tqdm=True),
+        chats,
+        processing_class=TOKENIZER,
+        rollout_func=two_turns,
+    )
+    made.start()
+    made.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.update(ids[0].flatten().tolist()))
+    made.train()
+    assert read == {5, 6, 20, 21, 22, 23, END, 30, 31, 40, 41, 42}
+
+
 def test_a_long_prompt_is_computed_once_for_answers_in_several_micro_batches(tmp_path):
     draw = np.random.default_rng(0)
     prompt, answers = draw.integers(10, 300, 1131).tolist(), draw.integers(10, 300, (8, 386)).tolist()

@@ -10,7 +10,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, reduce, wraps
 from pathlib import Path
@@ -138,6 +138,7 @@ class _Gate(torch.autograd.Function):
 class _CpuKernels(TorchFunctionMode):
     activated: tuple[Tensor, ...] = ()  # the last SiLU's result and its input
     last: _Factors | None = None  # of the last product
+    tied: Tensor | None = None  # an embedding that is also the head
 
     def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -150,6 +151,8 @@ class _CpuKernels(TorchFunctionMode):
         elif func is Tensor.mul and not kwargs and torch.is_grad_enabled() and all(map(_kept_by_autograd, args)):
             self.last = self._multiplied(*args)
             return self.last.result
+        elif func is nn.functional.embedding and args[1] is self.tied and args[1].grad is not None:
+            return func(*args, **kwargs | {"sparse": not kwargs["scale_grad_by_freq"]})
         else:
             result = func(*args, **kwargs)
             if func is nn.functional.silu and result is not args[0]:
@@ -183,9 +186,11 @@ def has_large_products(model: nn.Module) -> bool:
     return len(sizes) > 2 and sizes[-3] >= 2**16  # the two largest may be the embedding and the head
 
 
-def cpu_kernels() -> AbstractContextManager[object]:
+def cpu_kernels(tied: Tensor | None = None) -> AbstractContextManager[object]:
     """A context in which linear layers use the faster library and keep less, backward pass included."""
-    return _CpuKernels()
+    kernels = _CpuKernels()
+    kernels.tied = None if torch.distributed.is_initialized() else tied  # ranks exchange dense gradients
+    return kernels
 
 # %% ../../nbs/scoring/13_cpu.ipynb #c21
 class _LowRank(torch.autograd.Function):

@@ -114,6 +114,12 @@ def has_activated_adapter(model: PreTrainedModel) -> bool:
     return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
 
 
+def _tied_weight(model: PreTrainedModel) -> Tensor | None:
+    """The embedding's weight, if it is the head's too."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return head if head is getattr(model.get_input_embeddings(), "weight", None) else None
+
+
 class Patches:
     """The changes that the scorer makes to `model` during a call."""
 
@@ -131,6 +137,7 @@ class Patches:
         convolutions = [m for m in modules if isinstance(m, nn.Conv1d) and m.groups > 1 and self.hybrid]
         self.reaches = {(m.kernel_size[0] - 1) * m.dilation[0] for m in convolutions}  # how far back they read
         self.has_large_products = has_large_products(model)
+        self.tied = _tied_weight(model) if self.has_large_products else None
         self.checkpointing = False  # whether to checkpoint every layer, whatever the model is set to
         self._found: dict[tuple[nn.Module, bool], list[Patch]] = {}
 
@@ -153,7 +160,7 @@ class Patches:
         autocast = torch.is_autocast_enabled(device)
         if (module, autocast) not in self._found:
             self._found[module, autocast] = [*self.hybrid, *_patches_of(module.modules(), autocast)]
-        kernels = cpu_kernels() if self.has_large_products and not autocast else nullcontext()
+        kernels = cpu_kernels(self.tied) if self.has_large_products and not autocast else nullcontext()
         masks = [] if device == "cpu" else [_ALWAYS_MASK]
         with patched([*self._found[module, autocast], *masks]), any_length_attention(), kernels, context(module):
             yield

@@ -151,7 +151,7 @@ class _CpuKernels(TorchFunctionMode):
         elif func is Tensor.mul and not kwargs and torch.is_grad_enabled() and all(map(_kept_by_autograd, args)):
             self.last = self._multiplied(*args)
             return self.last.result
-        elif func is nn.functional.embedding and args[1] is self.tied and args[1].grad is not None:
+        elif func is nn.functional.embedding and args[1].grad is not None and args[1] is self.tied:
             return func(*args, **kwargs | {"sparse": not kwargs["scale_grad_by_freq"]})
         else:
             result = func(*args, **kwargs)

@@ -27,7 +27,8 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_a_classifier_trains_its_head_and_is_saved_with_it(name, tmp_path):
     loading, choice = RUNS[name]
-    base = saved_base(tmp_path, hidden_size=64, pad_token_id=None)
+    sizes = {"hidden_size": 64, "head_dim": 16}  # on AVX-512, bitsandbytes wants multiples of 32 outputs
+    base = saved_base(tmp_path, pad_token_id=None, **sizes)
     plain = as_classifier(prefnb.load_model(base, **loading), seed=3)
     plain.config.pad_token_id = 7
     model = perturbed(adapt(plain, example_losses=lambda: [plain(IDS).logits.sum()], **choice))

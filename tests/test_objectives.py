@@ -206,7 +206,7 @@ def test_sft_on_wide_tied_layers_gives_the_gradient_of_transformers_over_several
     def wide():
         return tiny_model(hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
 
-    ids = torch.randint(3, 384, (3, 90), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(3, 374, (3, 90), generator=torch.Generator().manual_seed(0))
     rows, model = [{"input_ids": row} for row in ids.tolist()], wide()
     _, gradient = one_step(tmp_path, rows, job="sft", model=wide(), micro_batch_tokens=100)
     assert gap(gradient, flat(torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters())))) < 1e-4

@@ -171,6 +171,8 @@ class Rollouts(Batches):
         for name, value in metrics.items():
             total, count = meter.totals.get(name, [0.0, 0])
             meter.totals[name] = [total + value, count + 1]
+        first = {name: meter.totals[name] for name in ("loss", "reward") if name in meter.totals}
+        meter.totals = first | meter.totals  # a printed row begins with these
 
     def counted(self, examples: Sequence[Tokenized]) -> Sequence[Tokenized]:
         generation = self._fresh()

@@ -75,7 +75,7 @@ def layers(count):
     plain, ours, theirs = copy.deepcopy(model).train(), [], []
     plain.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW([weight for weight in plain.parameters() if weight.requires_grad], fused=True)
-    ids = torch.randint(3, 384, (2, 32))
+    ids = torch.randint(3, len(tiny_tokenizer()), (2, 32))
 
     class InTurn(prefnb.Callback):
         def on_step_begin(self, run):

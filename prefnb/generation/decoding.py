@@ -25,11 +25,14 @@ from prefnb.generation.cache import Cache, Decode, Layout, Prefill, one_token_pa
 from prefnb.generation.drawing import Completion, Draws
 from prefnb.scoring.accelerators import upload_all
 from prefnb.scoring.attention import tree_attention
-from prefnb.scoring.cpu import product
+from prefnb.scoring.cpu import for_few_rows, product
 from prefnb.scoring.forward import Patch, Patches, device_of, patched
 from prefnb.scoring.tree import common_length
 
 # %% ../../nbs/generation/03_decoding.ipynb #c05
+_MOST_PACKED = 4 << 30  # bytes; fixed, since the free memory must not decide how a CPU rounds
+
+
 def _linear_patches(model: nn.Module, device: torch.device) -> list[Patch]:
     layers = [
         module
@@ -38,7 +41,10 @@ def _linear_patches(model: nn.Module, device: torch.device) -> list[Patch]:
     ]
     layers = [layer for layer in layers if layer.weight.dtype == torch.float32]
     if not torch.is_autocast_enabled(device.type):
-        return [(m, "forward", partial(product, weight=m.weight, bias=m.bias)) for m in layers if m.weight.is_cpu]
+        layers = [layer for layer in layers if layer.weight.is_cpu]
+        if sum(layer.weight.nbytes for layer in layers) > _MOST_PACKED:
+            return [(m, "forward", partial(product, weight=m.weight, bias=m.bias)) for m in layers]
+        return [(m, "forward", for_few_rows(m.weight, m.bias)) for m in layers]
     free, precision = devices.free_memory(device), torch.get_autocast_dtype(device.type)
     if free is not None and sum(layer.weight.nbytes for layer in layers) > free:
         return []

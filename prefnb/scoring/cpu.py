@@ -12,7 +12,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,6 +70,25 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 # %% ../../nbs/scoring/13_cpu.ipynb #c11
+_FEW_ROWS = 64
+
+
+def for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`product` with a weight that will not change, which may hold a packed copy of it."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+    if not is_x86 or os.environ.get("PREFNB_ONEDNN") == "0" or weight.numel() * _FEW_ROWS < _WORTHWHILE:
+        return partial(product, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _FEW_ROWS // 2)
+
+    def multiply(x: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or not 0 < x.numel() <= _FEW_ROWS * x.shape[-1]:
+            return product(x, weight, bias)
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return result
+
+    return multiply
+
+# %% ../../nbs/scoring/13_cpu.ipynb #c14
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """`grad.T @ x`, for matrices `[n, out]` and `[n, in]`."""
     if not (_suits_onednn(x, weight, None) and grad.dtype == torch.float32):
@@ -77,7 +96,7 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     result: Tensor = torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
     return result
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c13
+# %% ../../nbs/scoring/13_cpu.ipynb #c16
 class _Factors(NamedTuple):
     """A tensor, as the product of `factors`; with `gated`, SiLU is applied to the first of them."""
 
@@ -104,20 +123,25 @@ class _Linear(torch.autograd.Function):
             to_weight = weight_gradient(rows, x.reshape(len(rows), -1), weight)
         return product(grad, weight.T) if for_x else None, to_weight, rows.sum(0) if for_bias else None, None
 
+# %% ../../nbs/scoring/13_cpu.ipynb #c18
+def _short_lived(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """An elementwise result, whose memory another of its shape can take when it is freed."""
+    like = operands[-1]
+    roomy = like.new_empty(like.numel() + 256).resize_(like.shape)
+    return operation(*operands, out=roomy).data  # which counts as never changed in place
 
-class _Rescaled(torch.autograd.Function):
-    """`weight * normalised`, given the two factors of the latter. It keeps only those, as the norm does anyway."""
 
+class _Silu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, normalised: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
-        ctx.save_for_backward(weight, *factors)
-        return weight * normalised
+    def forward(ctx: Any, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(gate)
+        return _short_lived(torch.ops.aten.silu.out, gate)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, x, scale = ctx.saved_tensors
-        return (x * scale).mul_(grad).sum_to_size(weight.shape), grad * weight, None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        to_gate: Tensor = torch.ops.aten.silu_backward(grad, *ctx.saved_tensors)
+        return to_gate
 
 
 class _Gate(torch.autograd.Function):
@@ -126,7 +150,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activated: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return activated * up
+        return _short_lived(torch.mul, activated, up)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -134,7 +158,22 @@ class _Gate(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(grad * up, gate), nn.functional.silu(gate).mul_(grad), None
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c15
+
+class _Rescaled(torch.autograd.Function):
+    """`weight * normalised`, given the two factors of the latter. It keeps only those, as the norm does anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, normalised: Tensor, factors: tuple[Tensor, ...]) -> Tensor:
+        ctx.save_for_backward(weight, *factors)
+        return _short_lived(torch.mul, weight, normalised)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, x, scale = ctx.saved_tensors
+        return (x * scale).mul_(grad).sum_to_size(weight.shape), grad * weight, None
+
+# %% ../../nbs/scoring/13_cpu.ipynb #c20
 class _CpuKernels(TorchFunctionMode):
     activated: tuple[Tensor, ...] = ()  # the last SiLU's result and its input
     last: _Factors | None = None  # of the last product
@@ -153,11 +192,11 @@ class _CpuKernels(TorchFunctionMode):
             return self.last.result
         elif func is nn.functional.embedding and args[1].grad is not None and args[1] is self.tied:
             return func(*args, **kwargs | {"sparse": not kwargs["scale_grad_by_freq"]})
+        elif func is nn.functional.silu and not kwargs.get("inplace") and _kept_by_autograd(args[0]):
+            self.activated = _Silu.apply(args[0]), args[0]  # type: ignore[no-untyped-call]
+            return self.activated[0]
         else:
-            result = func(*args, **kwargs)
-            if func is nn.functional.silu and result is not args[0]:
-                self.activated = result, args[0]
-            return result
+            return func(*args, **kwargs)
         if not _is_large_fp32(x, weight, bias):
             return func(*args)
         is_product = self.last and x is self.last.result and not x._version  # and not changed in place since
@@ -192,7 +231,7 @@ def cpu_kernels(tied: Tensor | None = None) -> AbstractContextManager[object]:
     kernels.tied = None if torch.distributed.is_initialized() else tied  # ranks exchange dense gradients
     return kernels
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c21
+# %% ../../nbs/scoring/13_cpu.ipynb #c26
 class _LowRank(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -254,7 +293,7 @@ def fused_lora(model: nn.Module) -> Iterator[None]:
     finally:
         Linear.forward = original
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c24
+# %% ../../nbs/scoring/13_cpu.ipynb #c29
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _keeping = ContextVar("keeping", default=False)
 
@@ -280,7 +319,7 @@ def keeping_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
 
-# %% ../../nbs/scoring/13_cpu.ipynb #c28
+# %% ../../nbs/scoring/13_cpu.ipynb #c33
 @contextmanager
 def compiling(model: nn.Module) -> Iterator[None]:
     """A context in which the model's token-wise blocks run compiled."""

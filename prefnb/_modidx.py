@@ -3423,6 +3423,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'prefnb.scoring.scorer.Scorer.plan': ('scoring/scorer.html#scorer.plan', 'prefnb/scoring/scorer.py'),
                                        'prefnb.scoring.scorer.Scorer.prepared': ( 'scoring/scorer.html#scorer.prepared',
                                                                                   'prefnb/scoring/scorer.py'),
+                                       'prefnb.scoring.scorer._frozen': ('scoring/scorer.html#_frozen', 'prefnb/scoring/scorer.py'),
                                        'prefnb.scoring.scorer._last_branch': ( 'scoring/scorer.html#_last_branch',
                                                                                'prefnb/scoring/scorer.py'),
                                        'prefnb.scoring.scorer.agree': ('scoring/scorer.html#agree', 'prefnb/scoring/scorer.py'),

@@ -121,7 +121,7 @@ class TreeMask:
 
     def __init__(self, tree: Tree, earliest: Indices, device: torch.device | str = "cpu") -> None:
         self.tree, self.earliest, self.device = tree, earliest, torch.device(device)
-        self.height, self.causal_from = (192, 1024) if self.device.type == "cpu" else (1024, 512)
+        self.height, self.causal_from = (128, 1024) if self.device.type == "cpu" else (1024, 512)
         self.applies_cap = True
         self.carry = Carry()  # has the keys and values of the tree's known tokens
         self._plans: dict[bool, list[tuple[Block, Tensor, Tensor | None]]] = {}

@@ -85,6 +85,19 @@ def agree(ours: Tensor, truth: Tensor, tolerance: float) -> bool:
     return bool((ours - truth).abs().mean() <= tolerance * truth.std() + 1e-7 * truth.abs().mean())
 
 # %% ../../nbs/scoring/07_scorer.ipynb #c11
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """A context in which no weight's gradient is computed. A custom backward pass would, even if nobody asked."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight in trained:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in trained:
+            weight.requires_grad_(True)
+
+
 def _last_branch(head: Head, patches: Patches, paths: Sequence[Path]) -> tuple[Tensor, Tensor]:
     """The tree's log-probabilities, and the gradient `[N, d]` of its last token's score by each token's embedding."""
     nudges = []
@@ -94,7 +107,8 @@ def _last_branch(head: Head, patches: Patches, paths: Sequence[Path]) -> tuple[T
         return embedded + nudges[-1]
 
     training = patched([(layer, "training", True) for layer in patches.layers if patches.checkpointing])
-    with torch.enable_grad(), training, head.model.get_input_embeddings().register_forward_hook(nudge):
+    nudging = head.model.get_input_embeddings().register_forward_hook(nudge)
+    with torch.enable_grad(), training, nudging, _frozen(head.model):
         logps = forward_tree(head, patches, TreeInputs.of(head.model, paths)).values(head)[:, 0]
         [gradient] = torch.autograd.grad(logps[int(Tree.of(paths).asked.argmax())], nudges[:1])
     return logps.detach(), gradient.flatten(0, -2).float()

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefnb.data.encoding import BREAK, TextEncoder, any_of, common_length
-from prefnb.data.examples import Content, Example, Ids, Message, ScoredSequence
+from prefnb.data.encoding import BREAK, TextEncoder, any_of
+from prefnb.data.examples import Content, Example, Ids, Message, ScoredSequence, common_length
 from prefnb.data.fields import turn
 from prefnb.errors import ConfigError, DataError
 

@@ -27,14 +27,7 @@ if TYPE_CHECKING:
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
-# %% ../../nbs/data/08_encoding.ipynb #c06
-def common_length(first: Ids, second: Ids) -> int:
-    """How many leading tokens two sequences share."""
-    shorter = min(len(first), len(second))
-    differing = (first[:shorter] != second[:shorter]).nonzero()[0]
-    return int(differing[0]) if len(differing) else shorter
-
-# %% ../../nbs/data/08_encoding.ipynb #c09
+# %% ../../nbs/data/08_encoding.ipynb #c08
 _PLAIN = (
     "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
     "{% for message in messages %}{{ message.role | capitalize }}:"
@@ -81,7 +74,7 @@ def _added_around(tokenizer: Tokenizer, role: str = "text") -> tuple[list[int], 
     start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
     return wrapped[:start], wrapped[start + len(bare) :]
 
-# %% ../../nbs/data/08_encoding.ipynb #c12
+# %% ../../nbs/data/08_encoding.ipynb #c11
 BREAK = "\ufdd0"
 _CONTEXT, _CHUNK = 256, 1 << 15  # characters
 
@@ -136,7 +129,7 @@ class ChunkedEncoder:
     def _ids(self, text: str) -> list[int]:
         return list(self.tokenizer(**{self.role: text}, add_special_tokens=False, verbose=False)["input_ids"])
 
-# %% ../../nbs/data/08_encoding.ipynb #c15
+# %% ../../nbs/data/08_encoding.ipynb #c14
 class TextEncoder:
     """Text to ids, with at most one BOS before and one end token after."""
 
@@ -201,7 +194,7 @@ class TextEncoder:
 def _joined(*parts: Ids | list[int]) -> Ids:
     return np.concatenate([np.asarray(part, np.int32) for part in parts])
 
-# %% ../../nbs/data/08_encoding.ipynb #c19
+# %% ../../nbs/data/08_encoding.ipynb #c18
 def decoded_stretches(tokenizer: Tokenizer, sequence: ScoredSequence) -> list[tuple[str, bool]]:
     """A sequence as stretches of text, each with whether it is scored."""
     ids, scored = sequence.ids.tolist(), sequence.scored
@@ -214,7 +207,7 @@ def decoded_stretches(tokenizer: Tokenizer, sequence: ScoredSequence) -> list[tu
         start, last = max(start, last - 8), stop
     return stretches
 
-# %% ../../nbs/data/08_encoding.ipynb #c22
+# %% ../../nbs/data/08_encoding.ipynb #c21
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     """A digest of everything in a tokenizer that decides which ids a text gets."""
     # Calling it first also clears any padding or truncation that an earlier call left set in the backend.

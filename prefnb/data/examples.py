@@ -132,6 +132,13 @@ class Tokenized:
         return render("tokens", self).html
 
 # %% ../../nbs/data/00_examples.ipynb #c14
+def common_length(first: Ids, second: Ids) -> int:
+    """How many leading tokens two sequences share."""
+    shorter = min(len(first), len(second))
+    differing = (first[:shorter] != second[:shorter]).nonzero()[0]
+    return int(differing[0]) if len(differing) else shorter
+
+# %% ../../nbs/data/00_examples.ipynb #c17
 class LazySequence(Sequence[T]):
     """A sequence that makes each item when it is asked for. A slice is a list."""
 

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefnb.data.config import DataConfig, PreferenceDataConfig, SupervisedDataConfig, context_length
-from prefnb.data.encoding import Tokenizer, common_length, decoded_stretches, tokenizer_from, with_chat_template
-from prefnb.data.examples import ScoredSequence, Tokenized
+from prefnb.data.encoding import Tokenizer, decoded_stretches, tokenizer_from, with_chat_template
+from prefnb.data.examples import ScoredSequence, Tokenized, common_length
 from prefnb.data.loading import iter_examples
 from prefnb.data.packing import PackingStatistics, packs_of
 from prefnb.data.preparing import Job, captured_notices, prepare

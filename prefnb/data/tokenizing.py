@@ -28,8 +28,18 @@ from prefnb.data.chat import (
     prompt_frame,
 )
 from prefnb.data.config import DataConfig, length_limit, template_fields
-from prefnb.data.encoding import TextEncoder, Tokenizer, common_length
-from prefnb.data.examples import MAX_ANSWERS, Content, Example, Ids, Message, ScoredSequence, TokenIds, Tokenized
+from prefnb.data.encoding import TextEncoder, Tokenizer
+from prefnb.data.examples import (
+    MAX_ANSWERS,
+    Content,
+    Example,
+    Ids,
+    Message,
+    ScoredSequence,
+    TokenIds,
+    Tokenized,
+    common_length,
+)
 from prefnb.errors import ConfigError, DataError
 
 # %% ../../nbs/data/10_tokenizing.ipynb #c04

@@ -104,7 +104,7 @@ class Cache:
         """The memory that the states of one slot take."""
         return sum(state[0].nbytes for state in self.states)
 
-# %% ../../nbs/generation/02_cache.ipynb #c10
+# %% ../../nbs/generation/02_cache.ipynb #c12
 @dataclass(frozen=True, eq=False)
 class Chains:
     """Runs of tokens in the flat row, and the rows of the states that they start from and leave."""
@@ -115,7 +115,7 @@ class Chains:
     before: Tensor  # [n]
     after: Tensor  # [n]
 
-
+# %% ../../nbs/generation/02_cache.ipynb #c14
 class CachedBranches(Branches):
     """Convolutions and recurrences along `chains`."""
 
@@ -145,7 +145,7 @@ class CachedBranches(Branches):
         self.cache.state_of(number, final).index_copy_(0, chains.after, final)
         return output.flatten(0, 1)[chains.places][None]
 
-# %% ../../nbs/generation/02_cache.ipynb #c12
+# %% ../../nbs/generation/02_cache.ipynb #c16
 def _mamba2_step(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *, initial_states: Tensor, **options: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -169,7 +169,7 @@ def one_token_patches(modules: Iterable[nn.Module]) -> list[Patch]:
     with patched(swaps):
         return [*hybrid_patches(modules)]
 
-# %% ../../nbs/generation/02_cache.ipynb #c14
+# %% ../../nbs/generation/02_cache.ipynb #c18
 class Prefill(TreeMasks):
     """A call that reads `texts`, in sorted order, into `groups`. The trunk is the group after the last."""
 
@@ -203,7 +203,7 @@ class Prefill(TreeMasks):
         levels.stems.flatten(1, 2).index_copy_(1, self._addresses, whole.index_select(1, self._stems))
         return whole[None]
 
-
+# %% ../../nbs/generation/02_cache.ipynb #c20
 def _padded_runs(runs: Sequence[Indices], before: int, after: Tensor) -> Chains:
     lengths = np.array([len(run) for run in runs])
     padded = np.concatenate([run.take(np.arange(lengths.max()), mode="clip") for run in runs])
@@ -221,7 +221,7 @@ class _PrefillTreeMask(TreeMask):
         query, key, value = (each.to(head_precision(value)) for each in (query, key, value))
         return super().attend(query, self.store(key), self.store(value), style)
 
-# %% ../../nbs/generation/02_cache.ipynb #c16
+# %% ../../nbs/generation/02_cache.ipynb #c24
 @lru_cache
 def _sums_in_fp32(device: torch.device, precision: torch.dtype) -> bool:
     """Whether the device can return a batched product of half-precision inputs unrounded."""
@@ -238,7 +238,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
-
+# %% ../../nbs/generation/02_cache.ipynb #c26
 class Decode(TreeMasks):
     """A call that reads token number `steps` of the answers in `slots`, ascending. All are below `extent`."""
 
@@ -274,7 +274,7 @@ def _single_tokens(slots: Tensor) -> Chains:
     order = torch.arange(len(slots), device=slots.device)
     return Chains(order[:, None], torch.ones_like(order), order, slots, slots)
 
-
+# %% ../../nbs/generation/02_cache.ipynb #c28
 class _DecodeTreeMask(TreeMask):
     def __init__(self, call: Decode, earliest: Indices, bias: Tensor) -> None:
         super().__init__(call.tree, earliest, call.device)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
-from prefnb.data.examples import Ids
+from prefnb.data.examples import Ids, common_length
 from prefnb.distributed import devices
 from prefnb.generation.cache import Cache, Decode, Layout, Prefill, one_token_patches
 from prefnb.generation.drawing import Completion, Draws
@@ -27,7 +27,6 @@ from prefnb.scoring.accelerators import upload_all
 from prefnb.scoring.attention import tree_attention
 from prefnb.scoring.cpu import for_few_rows, product
 from prefnb.scoring.forward import Patch, Patches, device_of, patched
-from prefnb.scoring.tree import common_length
 
 # %% ../../nbs/generation/03_decoding.ipynb #c05
 _MOST_PACKED = 4 << 30  # bytes; fixed, since the free memory must not decide how a CPU rounds
@@ -50,7 +49,7 @@ def _linear_patches(model: nn.Module, device: torch.device) -> list[Patch]:
         return []
     return [(m, "forward", partial(nn.functional.linear, weight=m.weight.to(precision), bias=m.bias)) for m in layers]
 
-
+# %% ../../nbs/generation/03_decoding.ipynb #c07
 class CachedModel:
     """`model`, called on a `Prefill` or a `Decode`."""
 
@@ -82,9 +81,9 @@ class CachedModel:
             logits: Tensor = self.model(**{name: row[None] for name, row in inputs.items()}, use_cache=False).logits
         return logits[0]
 
-# %% ../../nbs/generation/03_decoding.ipynb #c07
+# %% ../../nbs/generation/03_decoding.ipynb #c11
 def can_replay(device: torch.device) -> bool:
-    """Whether `device` has graphs."""
+    """Whether `device` supports CUDA graphs."""
     return hasattr(torch.get_device_module(device), "CUDAGraph")
 
 
@@ -132,7 +131,7 @@ class Replayed:
         replay: Callable[[], None] = graph.replay
         return replay
 
-# %% ../../nbs/generation/03_decoding.ipynb #c09
+# %% ../../nbs/generation/03_decoding.ipynb #c13
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A distinct prompt, and the keys of the answers that it is to get."""
@@ -156,7 +155,7 @@ class Budget:
         cache, prefill, slots = (max(1, n // 2) for n in (self.cache_tokens, self.prefill_tokens, self.most_slots))
         return Budget(cache, prefill, slots, self.state_tokens)
 
-
+# %% ../../nbs/generation/03_decoding.ipynb #c15
 def layout_for(prompts: Sequence[Prompt], budget: Budget) -> Layout:
     """The largest useful layout within `budget`. Every stem has at least one token."""
     lengths, counts = [len(prompt.ids) for prompt in prompts], [len(prompt.keys) for prompt in prompts]
@@ -169,7 +168,7 @@ def layout_for(prompts: Sequence[Prompt], budget: Budget) -> Layout:
     groups = max(1, min(len(prompts), budget.most_slots // width, room // (per_stem + width * per_slot)))
     return Layout(trunk, stem, answer, groups, width)
 
-# %% ../../nbs/generation/03_decoding.ipynb #c12
+# %% ../../nbs/generation/03_decoding.ipynb #c19
 class Decoding:
     """One run of the loop, inside `model.prepared()`. `draws` makes a `Draws` of so many rows and such a length."""
 

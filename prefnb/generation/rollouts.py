@@ -67,7 +67,7 @@ def rollout_of(
         sampler_entropies=entropies,
     )
 
-
+# %% ../../nbs/generation/08_rollouts.ipynb #c10
 def _vector(values: ArrayLike, name: str, origin: str, kinds: str, length: int | None = None) -> np.ndarray:
     """One answer's list under the key `name`, whose items must be of one of NumPy's `kinds`."""
     vector = np.zeros((0, 0))
@@ -102,7 +102,7 @@ def _given_rollout(example: Tokenized, given: Mapping[str, Any], ends: Collectio
         sampler_logps=logps,
     )
 
-
+# %% ../../nbs/generation/08_rollouts.ipynb #c12
 def read_rollouts(
     output: object, examples: Sequence[Tokenized], ends: Collection[int | None]
 ) -> list[tuple[Rollout, dict[str, Any]]]:
@@ -123,7 +123,7 @@ def read_rollouts(
         found.append((_given_rollout(example, given, ends), extra))
     return found
 
-# %% ../../nbs/generation/08_rollouts.ipynb #c11
+# %% ../../nbs/generation/08_rollouts.ipynb #c17
 def completion_of(tokenizer: Tokenizer, prompt: Content, rollout: Rollout) -> Content:
     """The answer in `rollout`, in the form of its `prompt`."""
     ids = rollout.answers[0].tolist()
@@ -137,7 +137,7 @@ def completion_of(tokenizer: Tokenizer, prompt: Content, rollout: Rollout) -> Co
             return [{"role": "assistant", **message, "content": content}]
     return [{"role": "assistant", "content": text}]
 
-# %% ../../nbs/generation/08_rollouts.ipynb #c14
+# %% ../../nbs/generation/08_rollouts.ipynb #c20
 def _mean_and_deviation(rewards: Tensor, mean: str, std: str) -> dict[str, float]:
     if rewards.isnan().all():
         return {}
@@ -146,7 +146,7 @@ def _mean_and_deviation(rewards: Tensor, mean: str, std: str) -> dict[str, float
 
 @dataclass
 class Generation:
-    """`group` answers to each of some prompts, one prompt after the other, and the verdicts on them."""
+    """`group` answers to each of some prompts, one prompt after the other, and their rewards."""
 
     group: int
     rollouts: list[Rollout]

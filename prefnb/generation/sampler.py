@@ -60,7 +60,7 @@ def generate_batch(model: Model, prompts: Sequence[Ids], draws: Draws, keys: Seq
     with patched([(each, "generation_config", config) for each in {model, inner}]):
         model.generate(input_ids=ids, attention_mask=mask, logits_processor=LogitsProcessorList([draw]))
 
-# %% ../../nbs/generation/00_sampler.ipynb #c07
+# %% ../../nbs/generation/00_sampler.ipynb #c09
 class _Dictated(Draws):
     """Takes each token from `script`, whatever the model says."""
 
@@ -71,13 +71,13 @@ class _Dictated(Draws):
     def choose(self, rows: Tensor, logits: Tensor, probabilities: Tensor) -> Tensor:
         return self.script[(self.keys[rows] + 3 * self.counts[rows]) % len(self.script)]
 
-
+# %% ../../nbs/generation/00_sampler.ipynb #c11
 class Sampler:
     """Samples answers from `model`, with its weights as they are at each call, and leaves it as it found it.
 
     `cache_tokens` bounds the tokens whose keys and values are held: by default 1 GiB of them on a CPU, and half of an
     accelerator's free memory. `micro_batch_tokens` bounds the tokens in one call of the model.
-    Unless it is `quiet`, the sampler says once if the model takes the slower way.
+    Unless it is `quiet`, the sampler says once if it falls back to `generate`.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Sampler:
         self.stops = stop_tokens(unwrapped(model), tokenizer)
         self.limits = Limits(model)
         self.words = max(self.limits.words, model.config.get_text_config(decoder=True).vocab_size)
-        self.shares: bool | None = None  # whether the model takes the fast way; set by the first call
+        self.shares: bool | None = None  # whether the model takes the fast path; set by the first call
         self.replay = False
         self._token_bytes = self._state_bytes = 0
         self._told = quiet
@@ -200,7 +200,7 @@ class Sampler:
             )
         self._told = True
 
-    # ---- The two ways ----
+    # ---- The fast path and the fallback ----
 
     def _draws(self, settings: SamplingSettings, rows: int, length: int) -> Draws:
         return Draws(rows, length, settings, self.stops, self.words, device_of(self.model))
@@ -213,7 +213,7 @@ class Sampler:
         return Budget(self.cache_tokens or memory // token_bytes, tokens, min(slots, tokens), state_tokens)
 
     def _decode(self, prompts: Sequence[Prompt], settings: SamplingSettings) -> dict[int, Completion]:
-        """The fast way. When memory runs out it starts again with half the budget, for the same answers."""
+        """The fast path. When memory runs out it starts again with half the budget, for the same answers."""
         model = CachedModel(self.model)
         with model.prepared():
             budget = self._budget(model.device)
@@ -242,7 +242,7 @@ class Sampler:
                 found.update(zip(keys, draws.completions(np.arange(len(keys))), strict=True))
         return found
 
-# %% ../../nbs/generation/00_sampler.ipynb #c13
+# %% ../../nbs/generation/00_sampler.ipynb #c21
 def generate(model: Model, tokenizer: Tokenizer, prompts: Sequence[Ids], max_new_tokens: int) -> list[str]:
     """The model's greedy answer to each prompt, without special tokens."""
     settings = SamplingSettings(max_new_tokens=max_new_tokens, temperature=0)

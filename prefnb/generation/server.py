@@ -35,7 +35,7 @@ Sampled = tuple[Ids, Floats, bool]  # an answer, its log-probabilities, and whet
 _ANSWER_SECONDS = 3600  # the longest wait for one reply
 _CONNECTIONS = 128
 
-# %% ../../nbs/generation/07_server.ipynb #c03
+# %% ../../nbs/generation/07_server.ipynb #c05
 class ServerError(DataError):
     """The sampling server cannot be reached, refused a request, or sent what cannot be trained on."""
 
@@ -50,7 +50,7 @@ def check_servable(model: Model) -> None:
             "Set use_peft=True or give a plain LoraConfig, or else leave out use_vllm."
         )
 
-# %% ../../nbs/generation/07_server.ipynb #c05
+# %% ../../nbs/generation/07_server.ipynb #c08
 class Server:
     """A client for the server at `url`. It waits up to `patience` seconds for one that is still starting."""
 
@@ -62,7 +62,7 @@ class Server:
 
     @contextmanager
     def serving(self, model: Model, folder: Path) -> Iterator[str]:
-        """Load today's adapter of `model` on the server, by way of `folder`, and give its name there."""
+        """Load the current adapter of `model` on the server, by way of `folder`, and give its name there."""
         name = f"prefnb-{uuid.uuid4().hex}"
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".serving-", dir=folder.resolve()) as path:

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefnb.data.examples import Ids, Tokenized
+from prefnb.data.examples import Ids, Tokenized, common_length
 from prefnb.display import render
 from prefnb.scoring.prefixes import Continuation, continuations
-from prefnb.scoring.tree import Indices, common_length
+from prefnb.scoring.tree import Indices
 
 if TYPE_CHECKING:
     from prefnb.scoring.forward import TreeInputs

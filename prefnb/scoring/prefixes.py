@@ -13,8 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from prefnb.data.examples import Ids
-from prefnb.scoring.tree import common_length
+from prefnb.data.examples import Ids, common_length
 
 # %% ../../nbs/scoring/08_prefixes.ipynb #c05
 @dataclass(frozen=True, eq=False)

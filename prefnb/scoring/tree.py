@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from prefnb.data.examples import Ids, Tokenized
+from prefnb.data.examples import Ids, Tokenized, common_length
 from prefnb.errors import DataError
 
 Indices = NDArray[np.int64]
@@ -53,13 +53,6 @@ def paths_of(examples: Sequence[Tokenized], ahead: int = 1) -> list[Path]:
     ]
 
 # %% ../../nbs/scoring/01_tree.ipynb #c09
-def common_length(a: Ids, b: Ids) -> int:
-    """How many tokens two texts share from their start."""
-    size = min(len(a), len(b))
-    different = np.flatnonzero(a[:size] != b[:size])
-    return int(different[0]) if len(different) else size
-
-# %% ../../nbs/scoring/01_tree.ipynb #c10
 @dataclass(frozen=True, eq=False)
 class Tree:
     """N distinct tokens in depth-first order, and where the T scores are read off."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Pairs = Sequence[tuple[str, str]]
 Command = TypeVar("Command", bound=Callable[..., object])
 
-# %% ../nbs/running/09_cli.ipynb #c04
+# %% ../nbs/running/09_cli.ipynb #c05
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="prefnb", message="prefnb %(version)s")
 @click.pass_context
@@ -55,7 +55,7 @@ def _once_each(pairs: Pairs) -> dict[str, str]:
             raise ConfigError(f"The parameter {name} is given twice on the command line.")
     return dict(pairs)
 
-# %% ../nbs/running/09_cli.ipynb #c06
+# %% ../nbs/running/09_cli.ipynb #c07
 _TORCHRUN = {
     "nnodes": "Machines in all.",
     "node_rank": "This machine's number, from 0.",
@@ -81,7 +81,7 @@ _machine_options = _options(
     )
 )
 
-
+# %% ../nbs/running/09_cli.ipynb #c09
 def _read_recipe(given: Mapping[str, Any], grid: Collection[str] = ()) -> "tuple[Recipe, dict[str, object], list[str]]":
     """The recipe, its parameters and torchrun's flags. The command line wins over files, and so does a `grid`."""
     from prefnb.running.parameters import read_parameters
@@ -102,7 +102,7 @@ def _read_recipe(given: Mapping[str, Any], grid: Collection[str] = ()) -> "tuple
     typed = {key: recipe.read(key, text) for key, text in given["parameter"]}
     return recipe, recipe.read_file(filed) | typed | dict(given["raw"]), flags
 
-
+# %% ../nbs/running/09_cli.ipynb #c11
 def _torchrun_flags(given: Mapping[str, Any], others: Sequence[str]) -> list[str]:
     """What is meant for torchrun. Empty if this is to be a single process."""
     nproc = given["nproc"]
@@ -112,7 +112,7 @@ def _torchrun_flags(given: Mapping[str, Any], others: Sequence[str]) -> list[str
     is_alone = nproc is None or (nproc == "1" and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1)
     return [] if is_alone and not flags else [f"--nproc-per-node={nproc or 1}", *flags]
 
-# %% ../nbs/running/09_cli.ipynb #c07
+# %% ../nbs/running/09_cli.ipynb #c14
 @_recipe_command("run")
 @_recipe_options
 @_machine_options
@@ -134,7 +134,7 @@ def _run(**given: Any) -> int:
 
 
 @_recipe_command("sweep")
-@_pairs("-g", "--grid", metavar="NAME VALUES", help="Values to try, parted by commas.")
+@_pairs("-g", "--grid", metavar="NAME VALUES", help="Values to try, separated by commas.")
 @_recipe_options
 def _sweep(grid: Pairs, **given: Any) -> int:
     """Run a recipe for every combination of values, and compare."""
@@ -165,7 +165,7 @@ def _new(recipe: str, path: str | None) -> None:
 
     print(copy_recipe(recipe, path))
 
-# %% ../nbs/running/09_cli.ipynb #c09
+# %% ../nbs/running/09_cli.ipynb #c16
 _data_options = _options(
     click.argument("file"),
     click.option("--columns", metavar="JSON", help="""Names for an unknown layout: {"prompt": "question"}"""),
@@ -184,7 +184,7 @@ def _reading_settings(columns: str | None, **others: object) -> dict[str, Any]:
         raise ConfigError("""--columns takes JSON, such as '{"prompt": "question"}'.""")
     return {name: value for name, value in {"columns": mapping, **others}.items() if value}
 
-
+# %% ../nbs/running/09_cli.ipynb #c18
 @cli.command("inspect")
 @_data_options
 @click.option("--model", metavar="M", help="Show the tokens that this model would see.")
@@ -236,7 +236,7 @@ def _export(**options: Any) -> None:
 
     print(export(**options))
 
-# %% ../nbs/running/09_cli.ipynb #c11
+# %% ../nbs/running/09_cli.ipynb #c20
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:

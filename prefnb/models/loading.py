@@ -69,7 +69,7 @@ def located(name: str | os.PathLike[str]) -> str:
         raise ConfigError(f"The model {text!r} is not a folder, and not a name on the Hugging Face Hub.")
     return text
 
-
+# %% ../../nbs/models/10_loading.ipynb #c09
 def adapter_folder(name: str, revision: str | None = None) -> Path | None:
     """The folder of the adapter called `name`, downloaded if need be. None if `name` is a whole model."""
     from huggingface_hub import snapshot_download
@@ -99,7 +99,7 @@ def is_saved_adapter(model: object, revision: str | None = None) -> bool:
     with loading_errors(f"The model {model}"):
         return adapter_folder(located(model), revision) is not None
 
-
+# %% ../../nbs/models/10_loading.ipynb #c11
 @contextmanager
 def loading_errors(what: str) -> Iterator[None]:
     """Turn the many ways in which loading fails into one error."""
@@ -112,7 +112,7 @@ def loading_errors(what: str) -> Iterator[None]:
             raise ConfigError(f"{what} runs code of its own. If you trust it, set trust_remote_code=True.") from error
         raise ConfigError(f"{what} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
-# %% ../../nbs/models/10_loading.ipynb #c07
+# %% ../../nbs/models/10_loading.ipynb #c14
 @contextmanager
 def hushed() -> Iterator[None]:
     """Load or save without the messages that say nothing to a user."""
@@ -129,7 +129,7 @@ def hushed() -> Iterator[None]:
             undo.callback(logger.removeFilter, worth_saying)
         yield
 
-# %% ../../nbs/models/10_loading.ipynb #c10
+# %% ../../nbs/models/10_loading.ipynb #c17
 def _quantization(settings: ModelConfig, dtype: torch.dtype) -> dict[str, Any] | None:
     """The fields of the quantisation config that `settings` ask for."""
     if settings.load_in_4bit:
@@ -159,7 +159,7 @@ def _quantizing(
         options["quantization_config"] = AutoQuantizationConfig.from_dict({"quant_method": "bitsandbytes", **wanted})
     return options
 
-
+# %% ../../nbs/models/10_loading.ipynb #c19
 def _is_classifier_class(names: object) -> bool:
     return "ForSequenceClassification" in str(names)
 
@@ -178,7 +178,7 @@ def auto_class(config: "PreTrainedConfig", *, text_only: bool = False) -> "AutoM
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
-# %% ../../nbs/models/10_loading.ipynb #c11
+# %% ../../nbs/models/10_loading.ipynb #c22
 def _from_pretrained(
     name: str,
     settings: ModelConfig,
@@ -221,7 +221,7 @@ def _from_pretrained(
         )
     return accept_loaded(model)
 
-# %% ../../nbs/models/10_loading.ipynb #c13
+# %% ../../nbs/models/10_loading.ipynb #c24
 _OF_A_BODY = re.compile(r"_prefnb_(origin|history)|is_(loaded_in_.bit|quantized)|hf_quantizer|quantization_method")
 
 
@@ -249,7 +249,7 @@ def as_classifier(model: Model, seed: int = 0) -> Model:
             classifier.score.register_parameter(name, nn.Parameter(start.to(like), trains))
     return classifier.train(model.training)
 
-
+# %% ../../nbs/models/10_loading.ipynb #c26
 def is_classifier(model: "Model | str | os.PathLike[str]", revision: str | None = None) -> bool:
     """Whether a model, or what a name leads to, is a sequence classifier."""
     from transformers import PreTrainedConfig
@@ -265,7 +265,7 @@ def is_classifier(model: "Model | str | os.PathLike[str]", revision: str | None 
     task = read_json(folder / PEFT_CONFIG).get("task_type")
     return task == "SEQ_CLS" or _is_classifier_class(read_json(folder / DESCRIPTION).get("base_class"))
 
-# %% ../../nbs/models/10_loading.ipynb #c16
+# %% ../../nbs/models/10_loading.ipynb #c29
 @dataclass(frozen=True)
 class _Request:
     """The arguments of one call of `load_named`."""
@@ -322,7 +322,7 @@ def _open_base(request: _Request, folder: Path, described: Mapping[str, Any], ke
 def _has_tower(keys: Iterable[str]) -> bool:
     return any("language_model" in key for key in keys)
 
-
+# %% ../../nbs/models/10_loading.ipynb #c31
 def _open_adapter(request: _Request, folder: Path) -> Model:
     saved = read_adapter(folder)
     base = _open_base(request, folder, saved.base, saved.tensors)
@@ -333,7 +333,7 @@ def _open_adapter(request: _Request, folder: Path) -> Model:
     seed = read_json(folder / FACTS).get("settings", {}).get("seed", 0)  # some methods draw frozen tensors from it
     return adapt(base, adapter_file=saved, seed=seed, base_was_chosen=request.base_model is not None)
 
-# %% ../../nbs/models/10_loading.ipynb #c18
+# %% ../../nbs/models/10_loading.ipynb #c33
 def _lora_in(tensors: Iterable[str], identity: Mapping[str, Any]) -> dict[str, Any] | None:
     """The peft config of a checkpoint of format 1, which has kept only its numbers and its tensors."""
     prefix = "peft_config."
@@ -362,7 +362,7 @@ def _rebuilt(request: _Request, tensors: Mapping[str, Tensor]) -> Model:
     choice = {name: identity.get(name) for name in ("adapter_file", "train_regex")}
     return adapt(model, adapter=preset, peft_config=config, seed=identity.get("seed", 0), mask_stem=stem, **choice)
 
-
+# %% ../../nbs/models/10_loading.ipynb #c35
 def _open_checkpoint(request: _Request) -> Model:
     folder = Path(request.name)
     tensors, described = files.checkpoint_tensors(folder), read_json(folder / DESCRIPTION)
@@ -385,7 +385,7 @@ def _open_checkpoint(request: _Request) -> Model:
     files.load_by_name(model, tensors, folder)
     return model
 
-# %% ../../nbs/models/10_loading.ipynb #c20
+# %% ../../nbs/models/10_loading.ipynb #c37
 def load_named(
     source: str | os.PathLike[str],
     settings: ModelConfig,
@@ -424,9 +424,9 @@ def load_named(
         set_history(model, read_history(str(folder or name), settings.model_revision))
     return as_classifier(model, seed) if classifier else model
 
-# %% ../../nbs/models/10_loading.ipynb #c22
+# %% ../../nbs/models/10_loading.ipynb #c39
 def check_followed(model: Model, settings: ModelConfig, *, freezes: bool = True) -> None:
-    """Refuse settings that would have loaded `model` otherwise than it is."""
+    """Refuse loading settings that disagree with `model`, which is already loaded."""
     origin, quantization = origin_of(model), quantization_of(model) or {}
     unmet = [name for name in _BITS if getattr(settings, name) and not quantization.get(name)]
     frozen = freezes or not all(weight.requires_grad for weight in model.parameters())  # else all of it is upcast
@@ -456,7 +456,7 @@ def accept_loaded(model: Model) -> Model:
     keep_differentiable(model)
     return record.model if record and hasattr(model, "peft_config") else model
 
-# %% ../../nbs/models/10_loading.ipynb #c23
+# %% ../../nbs/models/10_loading.ipynb #c41
 def load_model(
     model: "Model | str | os.PathLike[str]",
     *,
@@ -484,7 +484,7 @@ def load_model(
     loaded = load_named(model, settings, base_model=base_model)
     return loaded if trainable else loaded.requires_grad_(False)
 
-# %% ../../nbs/models/10_loading.ipynb #c26
+# %% ../../nbs/models/10_loading.ipynb #c49
 def _tokenizer_source(model: "Model | str | os.PathLike[str]", revision: str | None) -> tuple[str, str | None]:
     """The name and the revision under which the model's tokenizer lies."""
     if isinstance(model, str | os.PathLike):
@@ -527,7 +527,7 @@ def load_tokenizer(
         raise ConfigError(f"There is no tokenizer in {name}. Pass one as processing_class.")
     return tokenizer
 
-
+# %% ../../nbs/models/10_loading.ipynb #c51
 def added_tokens(model: Model, tokenizer: Tokenizer, *, trust_remote_code: bool = False) -> list[int]:
     """The ids of the tokens that were added to `tokenizer` beyond the model's own, and that the model has rows for."""
     try:

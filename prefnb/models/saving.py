@@ -184,7 +184,7 @@ def _stages(history: Mapping[str, Any]) -> str:
         lines.append(f"{number}. {trainer} trained {how} for {stage['steps']} steps, on the data {data}")
     return "\n".join(lines)
 
-
+# %% ../../nbs/models/11_saving.ipynb #c17
 def card_of(facts: Mapping[str, Any], model: Model) -> str:
     """The text of `README.md`."""
     history, form, quantization = facts["history"], facts["saved_as"], quantization_of(model)
@@ -211,7 +211,7 @@ def card_of(facts: Mapping[str, Any], model: Model) -> str:
     ]
     return "\n\n".join(parts) + "\n"
 
-# %% ../../nbs/models/11_saving.ipynb #c18
+# %% ../../nbs/models/11_saving.ipynb #c20
 _LEFT_BY_LOADING = ("_weight_conversions", "_hf_peft_config_loaded", "hf_device_map", "hf_quantizer")
 
 
@@ -243,7 +243,7 @@ def write_whole(model: Model, tokenizer: Tokenizer, folder: Path, dtype: torch.d
     config.save_pretrained(folder)
     write_generation_config(model, tokenizer, folder)
 
-# %% ../../nbs/models/11_saving.ipynb #c20
+# %% ../../nbs/models/11_saving.ipynb #c24
 def _write_adapter(
     record: Attached, tokenizer: Tokenizer, draft: Path, folder: Path, dtype: torch.dtype | None
 ) -> None:
@@ -269,7 +269,7 @@ def _write_adapter(
     saved.write(draft, description, rebased=not named)
     write_generation_config(model, tokenizer, draft)
 
-# %% ../../nbs/models/11_saving.ipynb #c22
+# %% ../../nbs/models/11_saving.ipynb #c26
 _OF_A_MODEL = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter(_config)?\.json"
     r"|adapter_model\.(safetensors|bin)|generation_config\.json|(video_)?(pre)?processor_config\.json"
@@ -287,7 +287,7 @@ def _stale_in(folder: Path, *, with_tokenizer: bool) -> set[str]:
     stale |= {"config.json"} if "model_type" in read_json(folder / "config.json") else set()
     return stale | {BASE}.intersection(read_json(folder / FACTS).get("files", ()))
 
-
+# %% ../../nbs/models/11_saving.ipynb #c29
 def _write_card(draft: Path, folder: Path, facts: dict[str, Any], model: Model) -> None:
     readme = folder / "README.md"
     taken = readme.exists() and _SIGNATURE.encode() not in readme.read_bytes()
@@ -306,9 +306,9 @@ def _check_target(folder: Path, record: Attached | None, merge: bool) -> None:
     if base and Path(base).resolve() == folder:
         raise ConfigError(f"{folder} holds the base of this adapter. Save to another folder, or with merge=True.")
 
-
+# %% ../../nbs/models/11_saving.ipynb #c31
 def _precision_of(settings: Mapping[str, Any]) -> torch.dtype | None:
-    """The half precision in which a run with these settings multiplied, if it did."""
+    """The mixed-precision dtype of a run with these settings, if it had one."""
     return torch.float16 if settings.get("fp16") else torch.bfloat16 if settings.get("bf16") else None
 
 
@@ -344,7 +344,7 @@ def save_model(
             shutil.copymode(draft / FACTS, weights)
     return folder
 
-# %% ../../nbs/models/11_saving.ipynb #c28
+# %% ../../nbs/models/11_saving.ipynb #c37
 def untrained_names(model: Model) -> set[str]:
     """The tensors that a checkpoint must keep, though they do not train: an adapter's, or a whole model's buffers."""
     trains = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
@@ -393,7 +393,7 @@ class Description:
             self.adapter.write(folder, place, rebased=base is not None)
         write_facts(folder, facts_of(self.model, about, "checkpoint"))
 
-# %% ../../nbs/models/11_saving.ipynb #c31
+# %% ../../nbs/models/11_saving.ipynb #c40
 _OF_THE_RUN = ("trainer", "base_model", "adapter", "settings", "data_fingerprint", "steps", "run")
 _BEYOND_VLLM = ("modules_to_save", "use_dora", "trainable_token_indices", "lora_bias", "layer_replication")
 
@@ -408,7 +408,7 @@ def _obstacle_for_vllm(record: Attached) -> str | None:
         return "its layers have scales of their own"
     return next((f"it has {name}" for name in _BEYOND_VLLM if fields[name]), None)
 
-# %% ../../nbs/models/11_saving.ipynb #c32
+# %% ../../nbs/models/11_saving.ipynb #c41
 def export(
     run_or_checkpoint: str | os.PathLike[str],
     out: str | os.PathLike[str],

@@ -87,7 +87,7 @@ class Execution:
         self.rank, self.failures = rank, failures
         self.notebook: NotebookNode | None = None  # as far as it has run
         self.failure: Failure | None = None  # in the end, the job's first: it may be another rank's
-        self.stopped: str | None = None  # the last words of a run that was told to stop
+        self.stopped: str | None = None  # the message of a run that was told to stop
         self.signals: list[int] = []
         self.secrets = {text for text in secrets_in(dict(os.environ)) if len(text) >= 12}
         self.terminal = ThreadPoolExecutor(1)  # a kernel drops the messages that are not read in time
@@ -179,7 +179,7 @@ class Execution:
             self.stopped = ""
 
     def _adopt_first_failure(self) -> None:
-        """Take the job's first failure for this rank's. A dead kernel is found only a while after its echo."""
+        """Report the job's first failure as this rank's. A dead kernel is noticed later than the errors it causes."""
         if self.failures is None:
             return
         time.sleep(0.5)  # ranks that end together must all see the same notes
@@ -199,7 +199,7 @@ def _write(text: str, stream: str) -> None:
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
 
-# %% ../../nbs/running/05_kernel.ipynb #c09
+# %% ../../nbs/running/05_kernel.ipynb #c11
 _LEFT_OUT = {OPENING, "prefnb-usage"}  # cells that are not about this run
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -235,7 +235,7 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
             traceback = "\n".join(_COLOURS.sub("", frame).rstrip() for frame in frames)
             self.execution.fail(Failure(self.execution.rank, f"{name}: {value}", traceback))
 
-
+# %% ../../nbs/running/05_kernel.ipynb #c13
 class _Engine(Engine):  # type: ignore[misc]
     @classmethod
     def execute_managed_notebook(cls, manager: Any, kernel_name: str, **options: Any) -> None:

@@ -110,7 +110,7 @@ def cause_of_death(status: int) -> str:
     hint = ", which often means that the machine ran out of memory" if status == -signal.SIGKILL else ""
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
-
+# %% ../../nbs/running/04_launching.ipynb #c15
 class Failures:
     """The notes of one job's ranks. Notes that were there before it began are not its own."""
 
@@ -142,7 +142,7 @@ class Failures:
                 note.unlink()
             self.folder.rmdir()
 
-# %% ../../nbs/running/04_launching.ipynb #c15
+# %% ../../nbs/running/04_launching.ipynb #c18
 _FRAME = re.compile(r"\s*(\[[\w:.-]+\]:? *)?(frame #\d|#\d+ |\[ ?\d+\] |\d+[:#] |@ +0x|0x|at |\S+\(.*\) ?\[0x|$)")
 _TROUBLE = re.compile(r"(?i)error|exception|fatal|what\(\)|abort|assert|time(d )?out|panic|fail|fault")
 
@@ -157,7 +157,7 @@ def crash(rank: int, error: str, stderr: Path) -> Failure:
     earlier = [line for line in lines[:-20] if _TROUBLE.search(line)]
     return Failure(rank, error, "\n".join([*earlier[:5], *earlier[5:][-5:], *lines[-20:], error]), log)
 
-# %% ../../nbs/running/04_launching.ipynb #c18
+# %% ../../nbs/running/04_launching.ipynb #c21
 def loopback_store(port: int = 0, host: str = "127.0.0.1") -> "TCPStore":
     """A store that only this machine can reach, on a free port unless one is given. It closes when dropped."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -166,7 +166,7 @@ def loopback_store(port: int = 0, host: str = "127.0.0.1") -> "TCPStore":
     port, descriptor = listener.getsockname()[1], listener.detach()
     return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor)
 
-# %% ../../nbs/running/04_launching.ipynb #c21
+# %% ../../nbs/running/04_launching.ipynb #c24
 def slurm_variables(env: Mapping[str, str]) -> dict[str, str]:
     """torchrun's variables for a task of an `srun` with several tasks. Empty anywhere else."""
     told = "MASTER_ADDR" in env or "SLURM_STEP_ID" in env
@@ -185,7 +185,7 @@ def slurm_variables(env: Mapping[str, str]) -> dict[str, str]:
         "MASTER_PORT": env.get("MASTER_PORT", str(20000 + job % 10000)),
     }
 
-# %% ../../nbs/running/04_launching.ipynb #c24
+# %% ../../nbs/running/04_launching.ipynb #c27
 def _parse_flags(flags: Sequence[str]) -> argparse.Namespace:
     """torchrun's options, with `nproc` as a number and `alone` for a job on one machine."""
     from torch.distributed import run
@@ -208,7 +208,7 @@ def _parse_flags(flags: Sequence[str]) -> argparse.Namespace:
         raise ConfigError(f"--nproc must be at least 1, not {options.nproc}.")
     return options
 
-
+# %% ../../nbs/running/04_launching.ipynb #c29
 def _meet(options: argparse.Namespace) -> "tuple[dict[str, str], TCPStore | None]":
     """Set where the launchers meet. On loopback, return the ranks' variables for that, and the store if it is ours."""
     if options.standalone:
@@ -230,7 +230,7 @@ def _meet(options: argparse.Namespace) -> "tuple[dict[str, str], TCPStore | None
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}, store
 
-# %% ../../nbs/running/04_launching.ipynb #c26
+# %% ../../nbs/running/04_launching.ipynb #c32
 _BOOT = "import pickle, sys; job = open(sys.argv.pop(), 'rb'); sys.path[:] = pickle.load(job); pickle.load(job)()"
 _FAILED = 70  # the exit status of a rank that has left a note
 _STOPPED = 128 + signal.SIGTERM
@@ -245,7 +245,7 @@ def _rank_main(main: Callable[[], int], folder: Path, parent: int, defaults: Map
     if status:
         os._exit(0 if status == _STOPPED and not (folder / "running").exists() else status)
 
-# %% ../../nbs/running/04_launching.ipynb #c28
+# %% ../../nbs/running/04_launching.ipynb #c34
 class Launcher:
     """Starts the ranks of this machine, and supervises them through the private `folder`."""
 
@@ -335,7 +335,7 @@ def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str
     with disk.temporary_errors():
         return tempfile.TemporaryDirectory(prefix="prefnb-", dir=parent, ignore_cleanup_errors=True)
 
-# %% ../../nbs/running/04_launching.ipynb #c30
+# %% ../../nbs/running/04_launching.ipynb #c36
 def start_ranks(main: Callable[[], int], flags: Sequence[str]) -> int:
     """Call `main` once per rank of this machine, under torchrun's `flags`. Returns the exit status."""
     if "RANK" in os.environ:
@@ -353,7 +353,7 @@ def start_ranks(main: Callable[[], int], flags: Sequence[str]) -> int:
             progress.write(f"prefnb: rank {rank} {cause_of_death(status)}.")
     return _STOPPED if set(launcher.statuses.values()) == {_STOPPED} else int(bool(launcher.statuses))
 
-# %% ../../nbs/running/04_launching.ipynb #c33
+# %% ../../nbs/running/04_launching.ipynb #c39
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: object) -> object:
         if isinstance(thing, CodeType):  # cloudpickle would drop the name of its cell
@@ -373,7 +373,7 @@ def _save_call(call: Callable[[], object], path: Path) -> None:
                 "Make the model and the trainer inside the function."
             ) from error
 
-
+# %% ../../nbs/running/04_launching.ipynb #c41
 def _make_call(folder: Path, rich: bool) -> int:
     """On a rank, make the saved call, with its output and its result going to files. Returns the exit status."""
     rank = int(os.environ["RANK"])
@@ -401,7 +401,7 @@ def _make_call(folder: Path, rich: bool) -> int:
         distributed.destroy_process_group()
     return 0
 
-# %% ../../nbs/running/04_launching.ipynb #c35
+# %% ../../nbs/running/04_launching.ipynb #c43
 def _relay(folder: Path, offsets: dict[Path, int], whole_lines: bool = True) -> None:
     """Show what the ranks have written past `offsets`. Half a line waits for its other half, so lines do not mix."""
     for path in [*sorted(folder.glob("*.stdout")), *folder.glob("0.stderr"), *folder.glob("0.frames")]:
@@ -417,7 +417,7 @@ def _relay(folder: Path, offsets: dict[Path, int], whole_lines: bool = True) -> 
         elif new:
             print(new.decode(errors="replace"), end="", file=getattr(sys, path.suffix[1:]), flush=True)
 
-# %% ../../nbs/running/04_launching.ipynb #c36
+# %% ../../nbs/running/04_launching.ipynb #c46
 def launch(
     function: Callable[..., T], nproc: int = 2, *, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> T:

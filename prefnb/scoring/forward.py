@@ -89,7 +89,7 @@ def _patches_of(modules: Iterable[nn.Module], autocast: bool) -> list[Patch]:
             patches.append((module, "cast_input_dtype_enabled", False))
     return patches
 
-# %% ../../nbs/scoring/06_forward.ipynb #c10
+# %% ../../nbs/scoring/06_forward.ipynb #c12
 def device_of(model: PreTrainedModel) -> torch.device:
     """Where the model's input goes."""
     device: torch.device = next(model.parameters()).device
@@ -97,7 +97,7 @@ def device_of(model: PreTrainedModel) -> torch.device:
 
 
 def virtual_tokens(model: PreTrainedModel) -> int:
-    """How many virtual tokens a peft model puts before its input just now."""
+    """How many virtual tokens a peft model puts before its input; 0 while its adapter is disabled."""
     config = getattr(model, "active_peft_config", None)
     if config is None or not config.is_prompt_learning or not model.has_active_enabled_adapter:
         return 0
@@ -113,7 +113,7 @@ def has_activated_adapter(model: PreTrainedModel) -> bool:
     """Whether the model has an activated LoRA, which starts partway along a row, by hooks that last one call."""
     return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
 
-
+# %% ../../nbs/scoring/06_forward.ipynb #c15
 def _tied_weight(model: PreTrainedModel) -> Tensor | None:
     """The embedding's weight, if it is the head's too."""
     head = getattr(model.get_output_embeddings(), "weight", None)
@@ -203,7 +203,7 @@ class Patches:
 
         return checkpoint(run, *args, **kwargs)
 
-# %% ../../nbs/scoring/06_forward.ipynb #c14
+# %% ../../nbs/scoring/06_forward.ipynb #c19
 @dataclass(frozen=True, eq=False)
 class HiddenStates:
     """What one call of the model leaves for the head."""
@@ -217,7 +217,7 @@ class HiddenStates:
         """The scores of the paths' tokens, in input order."""
         return head(self.states, self.targets, needs).index_select(0, self.order)
 
-# %% ../../nbs/scoring/06_forward.ipynb #c16
+# %% ../../nbs/scoring/06_forward.ipynb #c21
 def _call_with_positions(model: PreTrainedModel, tokens: Tensor, depth: Tensor, **options: bool) -> ModelOutput:
     """Call the model with `depth` as its positions, those of any virtual tokens included."""
     given = {"position_ids": depth, "attention_mask": torch.ones_like(depth)}
@@ -233,16 +233,16 @@ def _call_with_positions(model: PreTrainedModel, tokens: Tensor, depth: Tensor, 
     with hook, patched([(model, "prompt_tokens", numbers)]):
         return model(input_ids=tokens, **options)
 
-# %% ../../nbs/scoring/06_forward.ipynb #c18
+# %% ../../nbs/scoring/06_forward.ipynb #c23
 @dataclass(frozen=True, eq=False)
 class TreeInputs:
     """A prefix tree on the model's device. It needs no result of the model's, so it can be built a step ahead."""
 
     tokens: Tensor  # [N]
     depth: Tensor  # [virtual tokens + N]
-    asked: Tensor  # [n] the token whose state answers each distinct question
+    asked: Tensor  # [n] the token of each distinct pair of token and target
     targets: Tensor  # [n]
-    order: Tensor  # [T] the question of each scored token
+    order: Tensor  # [T] the pair of each scored token
     masks: TreeMasks
 
     @classmethod
@@ -264,7 +264,7 @@ class TreeInputs:
         tokens, depth, asked, targets, rows = upload_all(columns, device)
         return cls(tokens, depth, asked, targets, rows, TreeMasks(rooted, device, kind, carry))
 
-
+# %% ../../nbs/scoring/06_forward.ipynb #c27
 def forward_tree(head: Head, patches: Patches, tree: TreeInputs, **options: bool) -> HiddenStates:
     """Call the head's model on a prefix tree."""
     tokens, depth = tree.tokens[None], tree.depth[None]
@@ -273,7 +273,7 @@ def forward_tree(head: Head, patches: Patches, tree: TreeInputs, **options: bool
     states = hidden.flatten(0, 1).index_select(0, tree.asked + (hidden.shape[1] - len(tree.tokens)))
     return HiddenStates(states, tree.targets, tree.order, getattr(output, "aux_loss", None))
 
-# %% ../../nbs/scoring/06_forward.ipynb #c19
+# %% ../../nbs/scoring/06_forward.ipynb #c29
 def forward_rows(head: Head, patches: Patches, paths: Sequence[Path], **options: bool) -> HiddenStates:
     """Call the head's model on one padded row per path."""
     model, device = head.model, device_of(head.model)
@@ -292,7 +292,7 @@ def forward_rows(head: Head, patches: Patches, paths: Sequence[Path], **options:
     states = hidden.flatten(0, 1).index_select(0, asked_here)
     return HiddenStates(states, targets_here, order, getattr(output, "aux_loss", None))
 
-# %% ../../nbs/scoring/06_forward.ipynb #c23
+# %% ../../nbs/scoring/06_forward.ipynb #c33
 def rope_thresholds(model: PreTrainedModel) -> dict[str, int]:
     """For each length-dependent kind of rotary embedding in the model, the length at which it sets in."""
     config = model.config.get_text_config(decoder=True)
@@ -309,7 +309,7 @@ def rope_thresholds(model: PreTrainedModel) -> dict[str, int]:
 
 
 def by_length(model: PreTrainedModel, paths: Sequence[Path]) -> list[list[int]] | None:
-    """Indices of the paths that may share a call, shortest first; None if length is nothing to this model."""
+    """Indices of the paths that may share a call, shortest first; None if length does not matter to this model."""
     limits = rope_thresholds(model)
     if not limits:
         return None
@@ -320,7 +320,7 @@ def by_length(model: PreTrainedModel, paths: Sequence[Path]) -> list[list[int]] 
         groups.setdefault(max(passed, default=0), []).append(index)
     return [groups[key] for key in sorted(groups)]
 
-# %% ../../nbs/scoring/06_forward.ipynb #c26
+# %% ../../nbs/scoring/06_forward.ipynb #c37
 def _tunes_temperature(model: PreTrainedModel) -> bool:
     return bool(getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False))
 

@@ -30,7 +30,7 @@ from prefnb.scoring.forward import device_of
 from prefnb.scoring.scorer import Level, Scorer, agree, fastest_level, tolerance
 from prefnb.scoring.tree import NoTree
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c06
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c07
 _Arguments = tuple[tuple[object, ...], dict[str, Any]]
 _MEMORY = ("key_value_states", "encoder_hidden_states")
 
@@ -45,7 +45,7 @@ def attention_modules(module: nn.Module) -> list[nn.Module]:
     inner = [found for child in module.children() for found in attention_modules(child)]
     return inner or ([module] if set(_MEMORY) & set(_parameters(type(module).forward)) else [])
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c09
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c10
 @dataclass
 class Folding:
     """Hooks for one call of a model whose batch is P prompts, each in `width` consecutive rows."""
@@ -101,7 +101,7 @@ class Folding:
                 hooks.enter_context(module.register_forward_hook(self.after_attention))
             yield
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c14
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c15
 @dataclass
 class SharedPrompt:
     """A distinct prompt and all its answers, longest first, each with the slots of its tokens."""
@@ -124,9 +124,9 @@ def questions_of(examples: Sequence[Tokenized]) -> list[SharedPrompt]:
         question.answers.sort(key=lambda answer: -len(answer[0]))
     return list(questions.values())
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c17
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c18
 def groups_of(questions: Sequence[SharedPrompt], call_cost: float) -> list[list[SharedPrompt]]:
-    """Runs of questions of like size, with the least total of padded tokens and `call_cost` per run."""
+    """Runs of questions of similar size, with the least total of padded tokens and `call_cost` per run."""
     ordered = sorted(questions, key=lambda each: len(each.prompt) + len(each.answers) * len(each.answers[0][0]))
     shapes = np.array([(len(each.prompt), len(each.answers), len(each.answers[0][0])) for each in ordered])
     cost, start = np.zeros(len(ordered) + 1), [0]  # of the best cutting of the first n, and where its last run starts
@@ -141,7 +141,7 @@ def groups_of(questions: Sequence[SharedPrompt], call_cost: float) -> list[list[
         stop = start[stop]
     return groups
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c20
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c22
 @dataclass(frozen=True)
 class AnswerGrid:
     """P prompts with K answers each, as P·K rows. Nothing is shifted."""
@@ -177,7 +177,7 @@ def grids_of(group: Sequence[SharedPrompt], pad_id: int, budget: int | None = No
         done += width
     return grids
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c26
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c29
 def _shifted(model: PreTrainedModel, answers: Tensor) -> Tensor:
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         shifted: Tensor = model.prepare_decoder_input_ids_from_labels(answers)
@@ -199,7 +199,7 @@ def _plain_logps(model: PreTrainedModel, examples: Sequence[Tokenized]) -> Tenso
             found.append(logps.gather(1, upload(answer.astype(np.int64), logps.device)[:, None])[:, 0])
     return torch.cat(found)
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c28
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c31
 _PROBE_BUDGET = 16
 
 
@@ -210,7 +210,7 @@ def _probe(examples: Sequence[Tokenized], pad_id: int) -> list[Tokenized]:
     long, a, b, c, d, short, e = np.split(supply, np.cumsum([9, 4, 3, 3, 3, 4]))
     return [Tokenized.of(long, a, b, c, d), Tokenized.of(short, e)]
 
-# %% ../../nbs/scoring/09_seq2seq.ipynb #c30
+# %% ../../nbs/scoring/09_seq2seq.ipynb #c33
 _CPU_CALL_COST, _DEVICE_CALL_COST = 150, 2048  # what one more call of the model costs, in tokens
 
 

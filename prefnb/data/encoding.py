@@ -23,6 +23,7 @@ from prefnb.data.examples import Ids, ScoredSequence
 from prefnb.errors import ConfigError
 
 if TYPE_CHECKING:
+    import tokenizers
     from transformers import PreTrainedTokenizerBase
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
@@ -90,6 +91,9 @@ class ChunkedEncoder:
     def __init__(self, tokenizer: Tokenizer, role: str = "text") -> None:
         self.tokenizer, self.role = tokenizer, role  # "text_target" for what a decoder writes
         self._last: dict[tuple[str, str], Ids] = {}  # of the last long text: a prompt comes again with each answer
+        special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._before_special = re.compile(rf"(?s)\A.*(?={special.pattern})")
+        self._context: tuple[str, list[int]] = "", []  # the last one, with its ids
 
     def __call__(self, text: str, after: str = "") -> Ids:
         """The ids of `text` where it follows `after`, whose own ids stay as they are."""
@@ -122,12 +126,28 @@ class ChunkedEncoder:
 
     def _ids_after(self, context: str, text: str) -> list[int] | None:
         """The ids of `text` behind `context`, or None if a token would span both."""
-        context = context[-_CONTEXT:].rpartition(BREAK)[2]
-        own, both = self._ids(context) if context else [], self._ids(context + text)
+        context = self._before_special.sub("", context[-_CONTEXT:].rpartition(BREAK)[2], count=1)
+        if context and context != self._context[0]:
+            self._context = context, self._ids(context)
+        own, both = self._context[1] if context else [], self._ids(context + text)
         return both[len(own) :] if both[: len(own)] == own else None
 
     def _ids(self, text: str) -> list[int]:
+        backend = self._backend
+        if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):  # left by a call
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.tokenizer(**{self.role: text}, add_special_tokens=False, verbose=False)["input_ids"])
+
+    @cached_property
+    def _backend(self) -> "tokenizers.Tokenizer | None":
+        """The Rust tokenizer, if transformers would only hand the text on. Called directly, it takes half the time."""
+        from transformers import TokenizersBackend
+
+        tokenizer = self.tokenizer
+        methods = ("__call__", "_encode_plus")
+        is_stock = all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in methods)
+        is_plain = is_stock and self.role == "text" and not tokenizer.split_special_tokens
+        return tokenizer.backend_tokenizer if is_plain else None
 
 # %% ../../nbs/data/08_encoding.ipynb #c14
 class TextEncoder:

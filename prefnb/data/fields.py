@@ -268,7 +268,8 @@ class Record:
 
     def get(self, name: str, read: Callable[[Any], T]) -> T:
         """The field `name`, through `read`. Raises a `DataError` that names the row and the column."""
-        value = self.value(name)
+        column = self.columns.get(name)
+        value = self.row.fields[column] if isinstance(column, str) else self.value(name)
         if value is None:
             raise self.error(name, "is missing or null")
         try:
@@ -356,9 +357,6 @@ def as_message(value: object) -> Message:
     """One message with `role` and `content`, from any of its spellings."""
     if not isinstance(value, dict):
         raise BadValue(f"must be an object with a role and content, but is {shown(value)}")
-    spelled, content = value.get("role"), value.get("content")
-    if len(value) == 2 and spelled in ("user", "assistant", "system") and isinstance(content, str):
-        return turn(spelled, as_text(content))  # the usual case, kept quick
     rest = {key if key.islower() else plain_name(key): item for key, item in value.items() if item is not None}
     spelled, content = _take(rest, _ROLE_KEYS), _take(rest, _CONTENT_KEYS)
     role = isinstance(spelled, str) and role_of(spelled)
@@ -398,15 +396,29 @@ def _as_turns(value: object) -> list[Message]:
     return [as_message(value)]
 
 
+def _as_usual(items: list[Any]) -> list[Message] | None:
+    """The messages, if each is a common role and a sound text and no more. Most are, and this way is quick."""
+    messages = []
+    for item in items:
+        if type(item) is not dict or len(item) != 2 or item.get("role") not in ("user", "assistant", "system"):
+            return None
+        content = item.get("content")
+        if not isinstance(content, str) or len(content) > MAX_ROW_BYTES or is_damaged(content):
+            return None
+        messages.append({"role": item["role"], "content": content})
+    return messages
+
+
 def as_messages(value: object) -> list[Message]:
     """A list of messages, from a list, one message, or JSON text."""
     if not isinstance(value, list):
         value = decoded(value)
         value = _one_or_many(value.get("messages", value) if isinstance(value, dict) and not is_turn(value) else value)
-    turns = as_list(value, _as_turns, "turn")
-    if not turns:
+    usual = _as_usual(value) if isinstance(value, list) else None
+    messages = usual or list(chain.from_iterable(as_list(value, _as_turns, "turn")))
+    if not messages:
         raise BadValue("has no turns")
-    return list(chain.from_iterable(turns))
+    return messages
 
 
 def as_system(value: object) -> str:
@@ -418,7 +430,7 @@ def as_system(value: object) -> str:
 
 def as_content(value: object) -> Content:
     """A prompt or an answer: text or messages."""
-    return as_messages(value) if isinstance(value, list | dict) else as_text(value)
+    return as_messages(value) if isinstance(value, (list, dict)) else as_text(value)
 
 
 def cell_as_content(value: object) -> Content:

@@ -100,7 +100,10 @@ class _BadRows:
 def _is_blank(content: Content) -> bool:
     if isinstance(content, str):
         return not content or content.isspace()
-    return not any(turn["content"].strip() or "tool_calls" in turn for turn in content if turn["role"] != "system")
+    for turn in reversed(content):
+        if turn["role"] != "system" and (turn["content"].strip() or "tool_calls" in turn):
+            return False
+    return True
 
 
 def _oddity(example: Example) -> str | None:
@@ -110,7 +113,8 @@ def _oddity(example: Example) -> str | None:
         return "an empty answer"
     if example.kind not in ("text", "conversation") and _is_blank(prompt):
         return 'an empty prompt (if a column holds it, say so: columns={"prompt": ...})'
-    if isinstance(prompt, str) and len(prompt) > 20 and answers and all(str(a).startswith(prompt) for a in answers):
+    may_repeat = isinstance(prompt, str) and len(prompt) > 20 and answers and answers[0][: len(prompt)] == prompt
+    if may_repeat and all(answer[: len(prompt)] == prompt for answer in answers):
         return 'answers that repeat the prompt (for pairs, columns={"prompt": None} reads it only once)'
     return None
 

@@ -162,8 +162,6 @@ def _as_document(value: object) -> dict[str, Any]:
 
 def _variables(record: Record) -> dict[str, Any] | None:
     """What the row itself has to tell the chat template."""
-    if "chat_template_kwargs" not in record.columns and "documents" not in record.columns:
-        return None
     variables = record.maybe("chat_template_kwargs", _as_variables) or {}
     documents = record.value("documents")
     if isinstance(documents, str) and documents.strip() and not documents.lstrip().startswith("["):
@@ -172,40 +170,62 @@ def _variables(record: Record) -> dict[str, Any] | None:
     return variables | ({"documents": documents} if documents else {}) or None
 
 
+_FOR_A_CHAT = ("system", "history", "tools", "documents", "chat_template_kwargs")
+
+
 def _example(
-    record: Record, kind: Kind, field: str, prompt: Content | None, answers: Sequence[Content], **verdict: Any
+    record: Record,
+    kind: Kind,
+    field: str,
+    prompt: Content | None,
+    answers: Sequence[Content],
+    *,
+    pairs: tuple[tuple[int, int], ...] = (),
+    scores: tuple[float, ...] | None = None,
+    label: int | None = None,
 ) -> Example:
     """Join a prompt, or None if it is implicit, with the answers. Errors about them blame `field`."""
-    if record.row.cells and answers and all(isinstance(answer, str) and not answer.strip() for answer in answers):
-        raise record.error(field, "is empty")
     texts = [answer for answer in answers if isinstance(answer, str)]
+    are_texts, is_plain = len(texts) == len(answers), record.columns.keys().isdisjoint(_FOR_A_CHAT)
+    if record.row.cells and texts and are_texts and not any(map(str.strip, texts)):
+        raise record.error(field, "is empty")
     try:
-        if prompt is None and len(texts) == len(answers):
+        if prompt is None and are_texts:
             prompt, answers = split_transcripts(texts) if all(map(is_transcript, texts)) else split_texts(texts)
-        tools = record.maybe("tools", as_tools)
+        tools = None if is_plain else record.maybe("tools", as_tools)
         chat = tools or record.is_chat or "system" in record.columns or "history" in record.columns
-        if chat or not isinstance(prompt, str) or len(texts) < len(answers):
+        if chat or not isinstance(prompt, str) or not are_texts:
             turns = [_as_turns(answer, "assistant") for answer in answers]
             if prompt is None or any(answer[0]["role"] != "assistant" for answer in turns):
                 shared, turns = split_turns(turns)
                 prompt = _merged(prompt, shared)
             elif len(prompt) > 1 and prompt[-1:] in turns and record.columns.get("prompt") != "prompt":
                 prompt = prompt[:-1]  # `messages` that already end in one of the answers
-            prompt, answers = _with_preamble(record, _as_turns(prompt, "user")), turns
+            prompt, answers = _as_turns(prompt, "user"), turns
+            prompt = prompt if is_plain else _with_preamble(record, prompt)
     except BadValue as problem:
         raise record.error(field, problem) from None
-    more = {"tools": tools, "variables": _variables(record), **verdict}
-    return Example(kind=kind, prompt=prompt, answers=tuple(answers), origin=record.row.origin, **more)
+    return Example(
+        kind=kind,
+        prompt=prompt,
+        answers=tuple(answers),
+        pairs=pairs,
+        scores=scores,
+        label=label,
+        tools=tools,
+        variables=None if is_plain else _variables(record),
+        origin=record.row.origin,
+    )
 
 # %% ../../nbs/data/03_readers.ipynb #c19
 def read_pair(record: Record) -> Example:
     """A chosen and a rejected answer."""
-    tools = _inside(record.value("chosen"), "tools")
-    if tools:
-        row = replace(record.row, fields=record.row.fields | {"chosen.tools": tools})
+    chosen = record.value("chosen")
+    if isinstance(chosen, dict) and chosen.get("tools"):
+        row = replace(record.row, fields=record.row.fields | {"chosen.tools": chosen["tools"]})
         record = replace(record, row=row, columns={"tools": "chosen.tools", **record.columns})
-    prompt = _given_prompt(record)
-    answers = [record.get("chosen", _content(record)), record.get("rejected", _content(record))]
+    prompt, read = _given_prompt(record), _content(record)
+    answers = [record.get("chosen", read), record.get("rejected", read)]
     return _example(record, "preference", "chosen", prompt, answers, pairs=((0, 1),))
 
 
@@ -324,8 +344,8 @@ def read_ranked(record: Record) -> Example:
     pairs = record.maybe("pairs", lambda value: as_list(value, lambda pair: _as_pair(pair, count), "pair"))
     if pairs is None and scores is None:
         raise record.error("scores", "is missing or null. Answers need 'scores', 'ranks' or 'pairs'")
-    verdict = {"pairs": pairs_of(scores or []) if pairs is None else tuple(pairs), "scores": scores and tuple(scores)}
-    return _example(record, "preference", "answers", _given_prompt(record), answers, **verdict)
+    order, given = pairs_of(scores or []) if pairs is None else tuple(pairs), tuple(scores) if scores else None
+    return _example(record, "preference", "answers", _given_prompt(record), answers, pairs=order, scores=given)
 
 
 def read_nemo_ranked(record: Record) -> Example:
@@ -352,8 +372,14 @@ def read_conversation(record: Record) -> Example:
         return read_prompt(record)
     if first is None:
         raise record.error("messages", "has no assistant's turn, so there is nothing to learn from it")
-    whole = Example(kind="conversation", prompt=turns[:first], answers=(turns[first:],), origin=record.row.origin)
-    return replace(whole, tools=record.maybe("tools", as_tools), variables=_variables(record))
+    return Example(
+        kind="conversation",
+        prompt=turns[:first],
+        answers=(turns[first:],),
+        tools=record.maybe("tools", as_tools),
+        variables=_variables(record),
+        origin=record.row.origin,
+    )
 
 
 def read_text(record: Record) -> Example:

@@ -140,6 +140,8 @@ def check_encoding(encoding: str | None) -> None:
 
 def _encoding_of(sample: bytes, name: str) -> str:
     """The encoding of a file that starts with `sample`."""
+    if sample.isascii() and b"\0" not in sample:
+        return "utf-8"
     text = sample.decode(errors="replace")
     if 2 * len(_DOUBTFUL.findall(text)) <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
@@ -208,7 +210,7 @@ def _row(value: object, written: str, origin: str) -> Row | DataError:
     """The row for a decoded `value`, given the text it was `written` as."""
     if written.count("{") + written.count("[") > MAX_DEPTH and is_too_deep(value):  # counting spares most rows the walk
         return DataError(f"{origin}: {TOO_DEEP}.")
-    fields = as_fields(value)
+    fields = value if isinstance(value, dict) else as_fields(value)
     if not isinstance(fields, dict):
         return DataError(f"{origin}: a row must be a JSON object, {{...}}, but this one starts with {written[:20]!r}.")
     return DataError(f"{origin}: {NOT_TEXT}.") if is_damaged(written) else Row(fields, origin)
@@ -225,7 +227,7 @@ def _complaint(error: ValueError | RecursionError) -> str:
 # %% ../../nbs/data/01_sources.ipynb #c24
 def _rows_in(text: str, origin: str) -> list[Row | DataError]:
     rows: list[Row | DataError] = []
-    start = _after_filler(text)
+    start = 0 if text.startswith("{") else _after_filler(text)
     while start < len(text):
         try:
             value, end = _decode(text, start)
@@ -468,16 +470,14 @@ def _columns_of(cells: Sequence[object], origin: str) -> list[str]:
     return [column or f"column {number}" for number, column in enumerate(columns, 1)]
 
 
-def _is_header(cells: Sequence[object], header: Collection[str], known: Collection[str]) -> bool:
+def _is_header(cells: Sequence[str], header: Collection[str], known: Collection[str]) -> bool:
     """Whether a record is the header of another table. `header` has the plain names of this one."""
-    if max(map(len, map(str, cells))) > 100:
-        return False
-    filled = [plain_name(str(cell)).strip('"') for cell in cells if str(cell).strip()]
+    filled = [plain_name(cell).strip('"') for cell in cells if cell.strip()]
     names, shared = set(filled), set(filled).intersection(header)
     if len(names) < max(len(filled), min(2, len(header))):
         return False
     if all(name in known or name in header for name in names):
-        return bool(shared) or str(cells[0]).startswith("\ufeff")
+        return bool(shared) or cells[0].startswith("\ufeff")
     return len(shared) == len(header) > 1
 
 
@@ -492,14 +492,15 @@ def _table_rows(records: _Records, known: Collection[str], separator: str = "") 
             yield record
             continue
         origin, cells = record
-        if not "".join(map(str, cells)).strip() or (len(columns) > 1 and cells == ["```"]):
+        texts = list(map(str, cells))
+        if not any(map(str.strip, texts)) or (len(columns) > 1 and cells == ["```"]):
             continue
         if not columns:
             columns = _columns_of(cells, origin)
             spelled = {plain_name(column): column for column in columns if not re.fullmatch(r"column \d+", column)}
-        elif _is_header(cells, spelled, known):
+        elif max(map(len, texts)) <= 100 and _is_header(texts, spelled, known):
             columns = [spelled.get(plain_name(column), column) for column in _columns_of(cells, origin)]
-        elif "".join(map(str, cells[len(columns) :])).strip():
+        elif len(texts) > len(columns) and "".join(texts[len(columns) :]).strip():
             cure = f"Put a text that holds {separator!r} in double quotes" if separator else "Give each column a name"
             yield DataError(f"{origin}: the row has {len(cells)} cells, but the header names {len(columns)}. {cure}.")
         else:

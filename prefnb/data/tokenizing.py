@@ -384,8 +384,8 @@ class ExampleTokenizer:
         self.findings.update(_oddities(self.uncut.encoder, example, tokens, was_cut=bool(self.findings["cut_answer"])))
         if self.everything and not self.slices and tokens.answers and not room:
             tokens = _score_everything(tokens)
-        tokens = replace(tokens, scores=example.scores, label=example.label, columns=example.columns)
-        return replace(tokens, row=row, origin=example.origin)
+        scores, label, columns = example.scores, example.label, example.columns
+        return replace(tokens, scores=scores, label=label, columns=columns, row=row, origin=example.origin)
 
     def prompt(
         self,

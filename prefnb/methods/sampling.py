@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from prefnb.data.config import DataConfig
+from prefnb.data.config import DataConfig, read_options
 from prefnb.data.examples import Example, Ids
 from prefnb.data.loading import load_examples
 from prefnb.data.preparing import for_job
@@ -41,7 +41,7 @@ def _examples_of(prompts: Source, config: DataConfig) -> Sequence[Example]:
         if all(isinstance(each, dict) and each.keys() == {"role", "content"} for each in prompts):
             raise DataError("This is one conversation, and sample takes a list of prompts. Put it in a list.")
         prompts = [{"prompt": each} if isinstance(each, str | list) else each for each in prompts]
-    return load_examples(prompts, config.columns, on_bad_row=config.on_bad_row, encoding=config.encoding)
+    return load_examples(prompts, **read_options(config))
 
 
 def _prompt_ids(example: Example, tokenize: ExampleTokenizer, room: int) -> Ids:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from prefnb.data.config import DataConfig, context_length
+from prefnb.data.config import DataConfig, context_length, read_options
 from prefnb.data.examples import Tokenized
 from prefnb.data.loading import load_examples
 from prefnb.data.preparing import prepare
@@ -61,7 +61,7 @@ def score(
     if isinstance(micro_batch_tokens, bool) or not isinstance(micro_batch_tokens, int) or micro_batch_tokens < 1:
         raise ConfigError(f"micro_batch_tokens must be a whole number of at least 1, not {micro_batch_tokens!r}.")
     config = DataConfig(max_length=max_length, **data_settings)
-    examples = load_examples(source, config.columns, on_bad_row=config.on_bad_row)
+    examples = load_examples(source, **read_options(config))
     tokenizer = load_tokenizer(
         model, processing_class, trust_remote_code=trust_remote_code, model_revision=model_revision
     )

@@ -279,7 +279,10 @@ class OnPolicy(_WithTrainer[Config]):
 
     def start(self) -> None:
         super().start()
-        self.engine.scorer.temperature = self.args.temperature
+        scorer = self.engine.scorer
+        scorer.temperature = self.args.temperature
+        if not self.samples_itself and "entropy" not in scorer.needs:  # it is logged, and no sampler reports it
+            scorer.needs = [*scorer.needs, "entropy"]
 
     # ---- What a method supplies ----
 
@@ -415,7 +418,7 @@ class OnPolicy(_WithTrainer[Config]):
         return not rollout.length or (self.args.mask_truncated_completions and not rollout.finished)
 
     def score_as_old(self, rollouts: list[Rollout], places: Sequence[int]) -> None:
-        """Give those of the rollouts at `places` that lack them their `old_logps`, from today's weights."""
+        """Give those of the rollouts at `places` that lack them their `old_logps`, from the current weights."""
         missing = [at for at in places if rollouts[at].old_logps is None]
         if missing:
             _attach(rollouts, missing, "old_logps", self._scores([rollouts[at] for at in missing])[:, 0])
@@ -427,7 +430,7 @@ class OnPolicy(_WithTrainer[Config]):
     def _step(self, rollouts: Sequence[Rollout], places: range, trained: set[int]) -> list[Rollout]:
         counted = [at for at in places if not self.is_masked(rollouts[at])]
         kept = [at for at in counted if at in trained] or sorted(counted, key=lambda at: rollouts[at].size)[:1]
-        computed = set(kept) if "entropy" in self.objective.needs else set()
+        computed = set(kept) if "entropy" in self.engine.scorer.needs else set()
         entropies = [rollouts[at].sampler_entropies for at in counted if at not in computed]
         totals = StepTotals(
             answers=len(places),
@@ -497,7 +500,7 @@ class OnPolicy(_WithTrainer[Config]):
             self.events.on_eval_step(self.run)
         return generation, self.steps_of(generation, [len(prompts)], is_reused=False)[0]
 
-
+# %% ../../nbs/methods/05_online.ipynb #c10
 def _bounded(source: object, args: object) -> object:
     """A stream, which may be endless, as the rows that the run needs. Any other source stays as it is."""
     is_stream = isinstance(source, Iterable) and not isinstance(source, Sized | os.PathLike)

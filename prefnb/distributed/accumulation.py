@@ -28,7 +28,7 @@ from prefnb.scoring.scores import DIFFERENTIABLE, Scores
 
 Plan = list[list[MicroBatch]]  # for each data rank, its micro-batches
 
-# %% ../../nbs/distributed/02_accumulation.ipynb #c04
+# %% ../../nbs/distributed/02_accumulation.ipynb #c05
 @dataclass(frozen=True)
 class Selection:
     """Some answers of some of a step's examples."""
@@ -56,7 +56,7 @@ class Selection:
             for share in scorer.plan(self.examples, data_ranks)
         ]
 
-
+# %% ../../nbs/distributed/02_accumulation.ipynb #c09
 @dataclass(frozen=True)
 class Batch:
     """A step's examples, cut into micro-batches."""
@@ -86,7 +86,7 @@ def scored_tokens(examples: Sequence[Tokenized]) -> int:
     """How many rows the scores of `examples` have."""
     return int(sum(np.count_nonzero(mask) for example in examples for mask in example.scored))
 
-
+# %% ../../nbs/distributed/02_accumulation.ipynb #c11
 def plan_step(
     scorer: Scorer,
     examples: Sequence[Tokenized],
@@ -115,7 +115,7 @@ def plan_step(
     first[0] = scorer.prepared(first[0])
     return Batch(examples, untrained, coupled, independent, checkpointing)
 
-# %% ../../nbs/distributed/02_accumulation.ipynb #c08
+# %% ../../nbs/distributed/02_accumulation.ipynb #c17
 class Executor(Protocol):
     """What a `StepLoss` needs of an engine."""
 
@@ -143,7 +143,7 @@ def step_of(
     entropy = frozen[:, 1] if frozen.shape[1] > 1 else None
     return Step(examples, policy, replace(policy.with_logps(frozen[:, 0]), entropy_if_needed=entropy), whole)
 
-
+# %% ../../nbs/distributed/02_accumulation.ipynb #c19
 class ScopeError(Exception):
     """An objective declared `scope="example"`, but its parts do not add up. No weight has moved."""
 
@@ -243,9 +243,8 @@ class StepLoss:
         summed = torch.zeros_like(whole)
         for part_examples, slots in parts:
             values = scores.detach()[slots].requires_grad_()
-            summed[slots] = torch.autograd.grad(self.objective(self._part(part_examples, values, slots)).loss, values)[
-                0
-            ]
+            loss = self.objective(self._part(part_examples, values, slots)).loss
+            summed[slots] = torch.autograd.grad(loss, values)[0]
         gap = (summed - whole)[trained].abs().max()
         return bool(ranks.from_main(lambda: not gap > 1e-4 * whole.abs().max()))
 

@@ -62,7 +62,7 @@ class Update:
     tokens: int
     logps: Tensor  # [T] the policy's, on the CPU
 
-# %% ../../nbs/distributed/03_engine.ipynb #c09
+# %% ../../nbs/distributed/03_engine.ipynb #c10
 class Engine:
     """Runs steps with a whole model on each rank. Without `make_optimizer` it only scores."""
 
@@ -282,6 +282,6 @@ class Engine:
         self.loss_scale.load(saved)
 
     def whole_model(self) -> nn.Module | None:
-        """On the main rank at least, an ordinary model with today's weights. Every rank must call it."""
+        """On the main rank at least, an ordinary model with the current weights. Every rank must call it."""
         model: nn.Module = self.model
         return model

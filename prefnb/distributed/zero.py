@@ -118,7 +118,7 @@ def materialize(meta_model: nn.Module, weights: NamedTensors) -> nn.Module | Non
             replaced[id(empty[name])] = nn.Parameter(own, empty[name].requires_grad)
     return copy.deepcopy(meta_model, replaced) if ranks.is_main() else None
 
-# %% ../../nbs/distributed/05_zero.ipynb #c13
+# %% ../../nbs/distributed/05_zero.ipynb #c14
 class _Root(nn.Module):
     def __init__(self, scorer: Scorer, device: torch.device, precision: torch.dtype) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class _HeadInRoot(Head):
         work = partial(super().__call__, hidden, targets, needs)
         return self.run(work) if self.run else work()
 
-# %% ../../nbs/distributed/05_zero.ipynb #c15
+# %% ../../nbs/distributed/05_zero.ipynb #c16
 class ZeroEngine(Engine):
     """Runs steps through DeepSpeed, at ZeRO stage 1, 2 or 3."""
 

@@ -51,6 +51,7 @@ def _example_count(step: Step) -> int:
 
 
 def kto(step: Step, args: UnpairedSettings) -> Outcome:
+    """These examples' share of the step's mean KTO loss."""
     lead = args.beta * (log_ratios(step)[step.policy.first] - step.statistic(kl_estimate))
     losses = torch.where(
         labels(step), args.desirable_weight * torch.sigmoid(-lead), args.undesirable_weight * torch.sigmoid(lead)

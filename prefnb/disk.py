@@ -123,7 +123,7 @@ def _heartbeat_lock(path: Path, wait: bool) -> Iterator[None]:
         released.set()
         path.unlink(missing_ok=True)
 
-
+# %% ../nbs/04_disk.ipynb #c10
 @contextmanager
 def locked(path: Path, busy: str | None = None) -> Iterator[None]:
     """Hold the lock file `path`. If another holds it, raise a `ConfigError` that says `busy`, or without that, wait."""
@@ -139,7 +139,7 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
             raise ConfigError(busy) from None
         yield
 
-# %% ../nbs/04_disk.ipynb #c11
+# %% ../nbs/04_disk.ipynb #c14
 def _flush(path: Path) -> None:
     if os.name == "posix" or path.is_file():
         descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
@@ -180,7 +180,7 @@ def clear_drafts(folder: Path) -> None:
                     _settle(draft)
                 shutil.rmtree(draft)
 
-
+# %% ../nbs/04_disk.ipynb #c16
 @contextmanager
 def _draft(folder: Path, name: str) -> Iterator[Path]:
     """A locked draft in `folder`, with an empty `new/`."""
@@ -221,7 +221,7 @@ def _publish(draft: Path, remove: Iterable[str] = ()) -> None:
             (new / name).rename(folder / name)
     _flush(folder)
 
-
+# %% ../nbs/04_disk.ipynb #c18
 @contextmanager
 def atomic(path: Path, advice: str = _MAKE_ROOM) -> Iterator[Path]:
     """A path at which to make a file or a folder, which replaces `path` if the block ends without an error.
@@ -252,7 +252,7 @@ def link_or_copy(source: Path, target: Path) -> None:
     except OSError:
         shutil.copyfile(source, target)
 
-# %% ../nbs/04_disk.ipynb #c14
+# %% ../nbs/04_disk.ipynb #c24
 _LARGE = 2**26
 
 
@@ -283,7 +283,7 @@ def unchanged(entry: Path, folder: Path, stamps: Mapping[str, Sequence[int]]) ->
             return False
     return True
 
-
+# %% ../nbs/04_disk.ipynb #c28
 def set_aside(paths: Iterable[Path], folder: Path) -> Path | None:
     """Move `paths` into a new `previous-N` in `folder`, and say so. Returns that, unless there was nothing to move."""
     paths = sorted(paths)
@@ -306,7 +306,7 @@ def overlaps(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool
         return True
     return one.exists() and other.exists() and one.samefile(other)
 
-# %% ../nbs/04_disk.ipynb #c16
+# %% ../nbs/04_disk.ipynb #c30
 @dataclass(frozen=True)
 class Outputs:
     """The files of one `kind` that `run` has written to `folder`. `run` is any text that identifies the run."""
@@ -382,7 +382,7 @@ class Outputs:
 def _same_bytes(one: Path, other: Path) -> bool:
     return one.is_file() and not one.is_symlink() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
-# %% ../nbs/04_disk.ipynb #c20
+# %% ../nbs/04_disk.ipynb #c34
 def private_folder(folder: Path) -> Path:
     """Make a folder of prefnb's, or close the one that exists, so that only its owner can enter."""
     with disk_errors(folder):

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from prefnb.settings import changed_settings
 from prefnb.training.reference_tables import digest, tensor_digest
 
-# %% ../../nbs/training/10_code_digests.ipynb #c03
+# %% ../../nbs/training/10_code_digests.ipynb #c04
 def _package(thing: object) -> str:
     """The top-level package that defines a module, a class, a function or a `partial`."""
     if isinstance(thing, functools.partial):
@@ -44,7 +44,7 @@ def _is_library(package: str) -> bool:
     installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return package != "__main__" and (installed or package == "prefnb" or package in sys.stdlib_module_names)
 
-
+# %% ../../nbs/training/10_code_digests.ipynb #c07
 def _names_in(code: types.CodeType, *operations: str) -> set[str]:
     """The names that these operations take in `code`, and in the functions that it defines."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
@@ -64,7 +64,7 @@ def _reached_by(function: types.FunctionType) -> dict[str, object]:
             reached[f"import {name}"] = importlib.import_module(name)
     return reached
 
-
+# %% ../../nbs/training/10_code_digests.ipynb #c10
 def _is_config(value: object) -> bool:
     return dataclasses.is_dataclass(value) and any("meaning" in field.metadata for field in dataclasses.fields(value))
 
@@ -183,7 +183,7 @@ class Describer:
             return self([cls, getattr(value, "__dict__", {}), slots])
         return re.sub(r" at 0x\w+", "", repr(value))
 
-
+# %% ../../nbs/training/10_code_digests.ipynb #c13
 _MUTABLE = (list, dict, set, deque, np.ndarray, Tensor, pd.DataFrame, pd.Series)
 
 
@@ -202,6 +202,12 @@ class StatelessDescriber(Describer):
             return super().instance(value)
         return self(cls)
 
+# %% ../../nbs/training/10_code_digests.ipynb #c15
+def _parts(function: object) -> list[object]:
+    """A callable, and if it is a dataclass such as `Objective`, the callables that it holds."""
+    held = vars(function).values() if dataclasses.is_dataclass(function) and not isinstance(function, type) else ()
+    return [function, *filter(callable, held)]
+
 
 def code_digest(function: object, *, stateful: bool = False) -> str:
     """A hash of a callable's code and of the values that it can reach. A `stateful` one may keep counts and caches."""
@@ -216,13 +222,7 @@ def captured_digests(function: object) -> dict[str, str]:
     describe = StatelessDescriber(_package(function))
     return {name: digest(describe(value)) for name, value in describe.settled(function, _reached_by(function)).items()}
 
-
-def _parts(function: object) -> list[object]:
-    """A callable, and if it is a dataclass such as `Objective`, the callables that it holds."""
-    held = vars(function).values() if dataclasses.is_dataclass(function) and not isinstance(function, type) else ()
-    return [function, *filter(callable, held)]
-
-
+# %% ../../nbs/training/10_code_digests.ipynb #c21
 def users_code(given: Mapping[str, object]) -> dict[str, object]:
     """The user's own callables among these values and lists, by a description of each."""
     found: dict[str, object] = {}

@@ -123,7 +123,7 @@ class ReportConfig:
         elif self.greater_is_better is not None:
             raise ConfigError("greater_is_better has no effect without metric_for_best_model.")
 
-# %% ../../nbs/training/01_config.ipynb #c07
+# %% ../../nbs/training/01_config.ipynb #c08
 @settings
 class ReferenceConfig:
     """How the reference follows the policy, in a method that has one."""
@@ -139,7 +139,7 @@ class ReferenceConfig:
             if name in changed_settings(self) and not self.sync_ref_model:
                 raise ConfigError(f"{name} has no effect without sync_ref_model=True.")
 
-# %% ../../nbs/training/01_config.ipynb #c10
+# %% ../../nbs/training/01_config.ipynb #c11
 def is_about_the_hub(name: str) -> bool:
     """Whether a setting says where and whether to upload. These may change at any time."""
     return name.startswith("hub_") or name == "push_to_hub"
@@ -161,7 +161,7 @@ class _Translating(type):
         vars(config)["_given"] = typed
         return config
 
-# %% ../../nbs/training/01_config.ipynb #c11
+# %% ../../nbs/training/01_config.ipynb #c13
 @settings
 class TrainingConfig(
     DeviceConfig, ModelConfig, ReferenceConfig, ReportConfig, OptimizerConfig, DataConfig, metaclass=_Translating
@@ -265,7 +265,7 @@ class TrainingConfig(
         values = self.to_dict()
         return {f.name: values[f.name] for f in dataclasses.fields(self) if f.metadata.get("changes_result", True)}
 
-# %% ../../nbs/training/01_config.ipynb #c12
+# %% ../../nbs/training/01_config.ipynb #c15
 def _strategy(interval: Interval | None) -> str:
     return "epoch" if interval == "epoch" else "steps" if interval else "no"
 
@@ -277,7 +277,7 @@ _DERIVED: dict[str, Callable[[TrainingConfig], object]] = {
     "per_device_train_batch_size": lambda args: max(
         1,
         args.global_batch_size
-        * getattr(args, "num_generations", 1)  # an on-policy method's counts answers
+        * getattr(args, "num_generations", 1)  # in an on-policy method, TRL counts answers
         // (ranks.world_size() * args.gradient_accumulation_steps),
     ),
     "train_batch_size": lambda args: args.per_device_train_batch_size,
@@ -289,7 +289,7 @@ _DERIVED: dict[str, Callable[[TrainingConfig], object]] = {
     "should_save": lambda args: ranks.is_main(),
 }
 
-# %% ../../nbs/training/01_config.ipynb #c14
+# %% ../../nbs/training/01_config.ipynb #c18
 def settings_read_early(args: TrainingConfig) -> set[str]:
     """The settings by which a trainer loads its model and prepares its data."""
     later = [field.name for part in (ReportConfig, OptimizerConfig) for field in dataclasses.fields(part)]

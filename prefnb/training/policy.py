@@ -313,13 +313,13 @@ class Policy(Loaded):
     def restore_form(self, identity: Mapping[str, Any]) -> bool:
         """Hold the model as the run with `identity` did, if defaults have changed since. Returns whether they had."""
         began_wide = identity.get("frozen_dtype", "float32") == "float32" and not self.args.dtype
-        widen = began_wide and frozen_dtype(self.model) in HALF and not is_quantized(self.model)
+        upcast = began_wide and frozen_dtype(self.model) in HALF and not is_quantized(self.model)
         thaw = bool(self.form["frozen_tower"]) and not identity.get("frozen_tower")  # it was left out, or trained
-        if self.name is not None and (widen or thaw):
+        if self.name is not None and (upcast or thaw):
             dtype = torch.float32 if began_wide else frozen_dtype(self.model)
             self.model = self._load(self.name, dtype, text_only=thaw)
             self._adapt_again()
-        elif widen and rounding_hooks(self.model):  # training one of its own layers made all of it fp32
+        elif upcast and rounding_hooks(self.model):  # training one of its own layers made all of it fp32
             cast_weights(self.model.float(), torch.float32)
         elif not thaw:
             return False
@@ -328,10 +328,10 @@ class Policy(Loaded):
                 module.requires_grad_(True)
         for name in ("digests", "fingerprint"):
             vars(self).pop(name, None)
-        notify("the model is held as it was when the run began, " + ("in fp32" if widen else "with no frozen tower"))
+        notify("the model is held as it was when the run began, " + ("in fp32" if upcast else "with no frozen tower"))
         return True
 
-# %% ../../nbs/training/04_policy.ipynb #c14
+# %% ../../nbs/training/04_policy.ipynb #c15
 @contextmanager
 def training_mode(model: Any, args: TrainingConfig, *, keep_adapter_dropout: bool = True) -> Iterator[None]:
     """Set `model` up for training, and afterwards put it back as it was."""

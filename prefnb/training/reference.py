@@ -36,7 +36,7 @@ from prefnb.training.failures import score_all
 from prefnb.training.policy import Loaded, Policy
 from prefnb.training.reference_tables import FORMAT, Table, answer_keys, config_of, digest, structure_of, tensor_digests
 
-# %% ../../nbs/training/06_reference.ipynb #c04
+# %% ../../nbs/training/06_reference.ipynb #c05
 class WeightCopy:
     """A copy of the weights that train: beside them, or on `device`."""
 
@@ -58,7 +58,7 @@ class WeightCopy:
         finally:
             self._swap()
 
-# %% ../../nbs/training/06_reference.ipynb #c06
+# %% ../../nbs/training/06_reference.ipynb #c08
 def check_vocabulary(reference: Loaded, policy: Policy, tokenizer: Any) -> None:
     """Refuse a `ref_model` that reads the policy's token ids as other tokens."""
     args, advice = policy.args, "Give a ref_model that uses the same tokenizer as the model."
@@ -79,7 +79,7 @@ def check_vocabulary(reference: Loaded, policy: Policy, tokenizer: Any) -> None:
                 f"ref_model has another vocabulary: its token {index} is {theirs[index]!r}, not {token!r}. {advice}"
             )
 
-# %% ../../nbs/training/06_reference.ipynb #c08
+# %% ../../nbs/training/06_reference.ipynb #c10
 def _starts_as_base(policy: Policy) -> bool:
     """Whether the policy got an adapter from this trainer that is known to change nothing at first."""
     if policy.args.adapter_file or not can_switch_off(policy.model):
@@ -101,7 +101,7 @@ def _weights_id(digests: Iterable[str]) -> str:
     """Names weights by their content and order, which an adapter's renaming of them leaves alone."""
     return digest(list(digests))[:32]
 
-
+# %% ../../nbs/training/06_reference.ipynb #c12
 class ReferenceModels:
     """Finds a model that is known to be the reference."""
 
@@ -228,7 +228,7 @@ class ReferenceModels:
         digests = tensor_digests((name, weight.float() if wide else weight) for (name, weight), wide in weights)
         return len(other.digests) == len(self.upcast) and self._is_reference(_weights_id(digests.values()))
 
-# %% ../../nbs/training/06_reference.ipynb #c10
+# %% ../../nbs/training/06_reference.ipynb #c16
 class Cache:
     """The shared tables, one for each fingerprint."""
 
@@ -258,7 +258,7 @@ class Cache:
                 path.unlink(missing_ok=True)
             return None
 
-# %% ../../nbs/training/06_reference.ipynb #c12
+# %% ../../nbs/training/06_reference.ipynb #c18
 class FixedReference:
     """Reference scores from a table, which is filled on demand."""
 
@@ -341,7 +341,7 @@ class FixedReference:
         self.table.load(path)
         self.models.restore(fingerprint)
 
-# %% ../../nbs/training/06_reference.ipynb #c16
+# %% ../../nbs/training/06_reference.ipynb #c22
 class LiveReference:
     """A reference that follows the policy."""
 
@@ -370,7 +370,7 @@ class LiveReference:
         self.copy, self.is_loaded = WeightCopy(self.engine), True
         self.engine.load_weights(policy)
 
-
+# %% ../../nbs/training/06_reference.ipynb #c24
 def make_reference(models: ReferenceModels, *, live: bool) -> FixedReference | LiveReference:
     """The run's reference: a table, or with `live` a copy of the weights that follows the policy."""
     if not live:

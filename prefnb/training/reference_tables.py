@@ -41,13 +41,6 @@ def answer_keys(example: Tokenized) -> list[bytes]:
     ]
 
 # %% ../../nbs/training/06_reference_tables.ipynb #c07
-_NOISE = re.compile(
-    r"^(training|use_cache|architectures|dtype|transformers_version|_is_hf_initialized)$|^(ds_|_prefnb)|name_or_path$"
-    r"|checkpointing|hook|_cached$|ref_cnt$"
-)
-_BOOKKEEPERS = ("deepspeed.", "transformers.")  # their hooks change no value
-
-
 def digest(value: Any) -> str:
     """A hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
@@ -71,6 +64,13 @@ def tensor_digests(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
             if len(under_way) > 2 * workers:
                 under_way.popleft().result()
     return {name: future.result() for name, future in digests.items()}
+
+# %% ../../nbs/training/06_reference_tables.ipynb #c10
+_NOISE = re.compile(
+    r"^(training|use_cache|architectures|dtype|transformers_version|_is_hf_initialized)$|^(ds_|_prefnb)|name_or_path$"
+    r"|checkpointing|hook|_cached$|ref_cnt$"
+)
+_BOOKKEEPERS = ("deepspeed.", "transformers.")  # their hooks change no value
 
 
 def _plain(value: Any) -> bool:
@@ -115,7 +115,7 @@ def structure_digest(model: nn.Module) -> str:
 
     return digest([transformers.__version__, tensor_digests(model.named_buffers()), structure_of(model)])
 
-# %% ../../nbs/training/06_reference_tables.ipynb #c10
+# %% ../../nbs/training/06_reference_tables.ipynb #c14
 def _connect_alone(path: Path) -> sqlite3.Connection:
     """A connection that takes no lock, which some cluster file systems lack. Nobody else may be using the file."""
     return sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)

@@ -45,7 +45,7 @@ def _spelt(state: State) -> Any:
 def _unspelt(state: State) -> Any:
     return json.loads(json.dumps(state), object_hook=lambda item: float(item["$float"]) if "$float" in item else item)
 
-# %% ../../nbs/training/14_resuming.ipynb #c07
+# %% ../../nbs/training/14_resuming.ipynb #c08
 def locate(output_dir: Path, wanted: bool | Path) -> tuple[Path, State] | None:
     """The checkpoint that `resume_from_checkpoint` asks for, with its state."""
     if isinstance(wanted, bool):
@@ -60,7 +60,7 @@ def _may_change_length(run: Run, state: State) -> bool:
     rates = ({learning_rate_at(run.args, step, length) for length in lengths} for step in range(state["step"]))
     return state["step"] <= run.max_steps and all(len(rate) == 1 for rate in rates)
 
-
+# %% ../../nbs/training/14_resuming.ipynb #c12
 def find(run: Run, wanted: bool | Path, lineage: Lineage) -> tuple[Path, State] | None:
     """The checkpoint to resume from, once it is known to belong to this run."""
     found = ranks.from_main(lambda: locate(run.output_dir, wanted))
@@ -88,7 +88,7 @@ def find(run: Run, wanted: bool | Path, lineage: Lineage) -> tuple[Path, State] 
         identity.facts[START] = state["identity"][START]
     return found
 
-
+# %% ../../nbs/training/14_resuming.ipynb #c14
 def known_to_format_1(state: State, train_data: object, eval_data: object) -> dict[str, str]:
     """The fingerprints in a checkpoint of format 1 that this data had in that format. Every rank must call it."""
     known = {}
@@ -98,7 +98,7 @@ def known_to_format_1(state: State, train_data: object, eval_data: object) -> di
             known[name] = then
     return known
 
-# %% ../../nbs/training/14_resuming.ipynb #c09
+# %% ../../nbs/training/14_resuming.ipynb #c16
 def _rows_until(state: State, logged: list[Row], finished: bool) -> list[Row]:
     """The checkpoint's log, with what `logging.jsonl` has to add to it."""
     rows: list[Row] = state["rows"]
@@ -111,7 +111,7 @@ def _rows_until(state: State, logged: list[Row], finished: bool) -> list[Row]:
 def _is_evaluation(row: Row) -> bool:
     return any(name.startswith("eval_") for name in row)
 
-# %% ../../nbs/training/14_resuming.ipynb #c12
+# %% ../../nbs/training/14_resuming.ipynb #c19
 def _add_table(reference: FixedReference, draft: Path, previous: Path | None) -> None:
     then = checkpoints.glance(previous) if previous else {}
     same = (then.get("reference"), then.get("reference_size")) == (reference.fingerprint, len(reference.table))
@@ -141,11 +141,8 @@ class Checkpointer:
     def save(self, previous: Path | None, add_model: Callable[[Path], None], mendable: Sequence[str] = ()) -> None:
         """Write the checkpoint of this step, after `previous`. `add_model` makes it open as a model."""
         run, loop, engine, reference = self.run, self.loop, self.engine, self.reference
-        folder, identity, in_use = (
-            run.output_dir / f"checkpoint-{run.step}",
-            self.lineage.identity,
-            self.lineage.folders,
-        )
+        identity, in_use = self.lineage.identity, self.lineage.folders
+        folder = run.output_dir / f"checkpoint-{run.step}"
         state = {
             "run": identity.run,
             **{name: getattr(run, name) for name in ("step", "max_steps", "consumed_samples", "should_evaluate")},

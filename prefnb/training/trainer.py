@@ -458,7 +458,7 @@ class Trainer(TRLInterface, Generic[Config]):
             notify("this trainer keeps the settings that it began with; those assigned since need a new trainer")
         if self.train_data is None:
             raise ConfigError("There is nothing to train on: give the trainer a train_dataset.")
-        is_idle = self.args._speaks_trl() and "eval_strategy" not in self.args._given  # as `eval_steps` then is there
+        is_idle = self.args._speaks_trl() and "eval_strategy" not in self.args._given  # TRL then ignores `eval_steps`
         for name in ("eval_on_start", "metric_for_best_model", *(() if is_idle else ("eval_steps",))):
             if self.eval_data is None and getattr(self.args, name):
                 raise ConfigError(f"{name} needs something to evaluate on: give the trainer an eval_dataset.")
@@ -522,7 +522,7 @@ class Trainer(TRLInterface, Generic[Config]):
             self._fill_reference(itertools.chain(ahead, parts), steps - skipped + len(parts))
 
     def score(self, examples: Sequence[Tokenized]) -> Step:
-        """`examples` with their scores under today's policy and the reference, on the CPU and without gradients."""
+        """`examples` with their scores under the current policy and the reference, on the CPU and without gradients."""
         self.start()
         self._note_later_run()
         examples, run, scores = list(examples), self.run, []

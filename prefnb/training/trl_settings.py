@@ -71,61 +71,7 @@ def device_batch(given: Given) -> int:
 def _batch_size(value: int, given: Given) -> Given:
     return {"global_batch_size": device_batch(given) * given.get("gradient_accumulation_steps", 1)}
 
-
-def _eval_strategy(value: str, given: Given) -> Given:
-    steps = {"no": None, "epoch": "epoch", "steps": given.get("eval_steps") or given.get("logging_steps", 10)}
-    if value not in steps:
-        raise ConfigError("It can be no, steps or epoch.")
-    return {"eval_steps": steps[value], "eval_at_end": value != "no"}
-
-
-def _save_strategy(value: str, given: Given) -> Given:
-    if value == "best":
-        return {"save_steps": None, "metric_for_best_model": given.get("metric_for_best_model") or "loss"}
-    return choice(
-        "",
-        "",
-        no={"save_steps": None},
-        steps={"save_steps": given.get("save_steps") or 500},
-        epoch={"save_steps": "epoch"},
-    ).translate(value, given)
-
-
-def _sampling(value: str, given: Given) -> Given:
-    if value not in ("random", "sequential"):
-        raise ConfigError("Nothing is padded, and ranks are balanced anyway, so leave it out.")
-    return {"shuffle": value == "random" or bool(given.get("shuffle_dataset"))}
-
-
-def _full_eval(precision: str) -> Field:
-    def translate(value: bool, given: Given) -> Given:
-        if value and not given.get(precision):
-            raise ConfigError(f"Evaluation runs in the precision of training: set {precision}=True.")
-        return {}
-
-    return acts(False, f"only with `{precision}`: evaluation runs in the precision of training", translate)
-
-
-def _template_file(value: str | None, given: Given) -> Given:
-    if value is not None and not os.path.isfile(value):
-        raise ConfigError("It takes a .jinja file. To borrow a template with its tokens, call trl.clone_chat_template.")
-    return {} if value is None else {"chat_template": value}
-
-
-def _packing(value: bool, given: Given) -> Given:
-    if value and given.get("max_length", 1024) is None:
-        raise ConfigError("It needs max_length, the size of a pack.")
-    return {"packed_sequence_size": given.get("max_length", 1024) if value else None}
-
-
-def _assistant_only(value: bool, given: Given) -> Given:
-    if value and given.get("completion_only_loss") is False:
-        raise ConfigError("It contradicts completion_only_loss=False, which scores every token.")
-    if given.get("completion_only_loss") is False:
-        return {}
-    return {"completion_only_loss": True if value else None}
-
-
+# %% ../../nbs/training/17_trl_settings.ipynb #c08
 def _prompts_per_step(given: Given, group: int) -> int:
     """In GRPO and RLOO, TRL's batches count answers, and `global_batch_size` counts prompts."""
     group = given.get("num_generations", group)
@@ -184,6 +130,60 @@ def _on_policy_batches(group: int) -> dict[str, Field]:
         "dataloader_drop_last": acts(False, "`epoch_multiple_of`", drop_last),
     }
 
+# %% ../../nbs/training/17_trl_settings.ipynb #c12
+def _eval_strategy(value: str, given: Given) -> Given:
+    steps = {"no": None, "epoch": "epoch", "steps": given.get("eval_steps") or given.get("logging_steps", 10)}
+    if value not in steps:
+        raise ConfigError("It can be no, steps or epoch.")
+    return {"eval_steps": steps[value], "eval_at_end": value != "no"}
+
+
+def _save_strategy(value: str, given: Given) -> Given:
+    if value == "best":
+        return {"save_steps": None, "metric_for_best_model": given.get("metric_for_best_model") or "loss"}
+    return choice(
+        "",
+        "",
+        no={"save_steps": None},
+        steps={"save_steps": given.get("save_steps") or 500},
+        epoch={"save_steps": "epoch"},
+    ).translate(value, given)
+
+
+def _sampling(value: str, given: Given) -> Given:
+    if value not in ("random", "sequential"):
+        raise ConfigError("Nothing is padded, and ranks are balanced anyway, so leave it out.")
+    return {"shuffle": value == "random" or bool(given.get("shuffle_dataset"))}
+
+
+def _full_eval(precision: str) -> Field:
+    def translate(value: bool, given: Given) -> Given:
+        if value and not given.get(precision):
+            raise ConfigError(f"Evaluation runs in the precision of training: set {precision}=True.")
+        return {}
+
+    return acts(False, f"only with `{precision}`: evaluation runs in the precision of training", translate)
+
+
+def _template_file(value: str | None, given: Given) -> Given:
+    if value is not None and not os.path.isfile(value):
+        raise ConfigError("It takes a .jinja file. To borrow a template with its tokens, call trl.clone_chat_template.")
+    return {} if value is None else {"chat_template": value}
+
+
+def _packing(value: bool, given: Given) -> Given:
+    if value and given.get("max_length", 1024) is None:
+        raise ConfigError("It needs max_length, the size of a pack.")
+    return {"packed_sequence_size": given.get("max_length", 1024) if value else None}
+
+
+def _assistant_only(value: bool, given: Given) -> Given:
+    if value and given.get("completion_only_loss") is False:
+        raise ConfigError("It contradicts completion_only_loss=False, which scores every token.")
+    if given.get("completion_only_loss") is False:
+        return {}
+    return {"completion_only_loss": True if value else None}
+
 
 def _generation_kwargs(value: Given | None, given: Given) -> Given:
     names = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
@@ -198,7 +198,7 @@ def _generation_kwargs(value: Given | None, given: Given) -> Given:
 def _turns_on(name: str) -> Callable[[Any, Given], Given]:
     return lambda value, given: {name: True} if value else {}
 
-# %% ../../nbs/training/17_trl_settings.ipynb #c08
+# %% ../../nbs/training/17_trl_settings.ipynb #c14
 _PRODUCT = "`global_batch_size` is per-device rows × accumulation steps × devices"
 _UNPADDED = "nothing is padded"
 _MEMORY = "`micro_batch_tokens` bounds the memory"
@@ -297,6 +297,8 @@ COMMON: dict[str, Field] = {
     **refused("compute_metrics gets the whole table of predictions.", include_for_metrics=[], batch_eval_metrics=False),
     **refused("A value that is not finite already stops the run, and names its rows.", debug=""),
 }
+
+# %% ../../nbs/training/17_trl_settings.ipynb #c16
 _TEMPLATE = {"chat_template_path": acts(None, "`chat_template`, if it is a file", _template_file)}
 _REFERENCE = accepted(
     "the reference is always computed ahead", precompute_ref_log_probs=False, precompute_ref_batch_size=None
@@ -370,7 +372,7 @@ def trl_fields(method: str) -> dict[str, Field]:
     """The fields that TRL's config of `method` has, and prefnb's has not."""
     return COMMON | BY_METHOD.get(method, {})
 
-# %% ../../nbs/training/17_trl_settings.ipynb #c10
+# %% ../../nbs/training/17_trl_settings.ipynb #c20
 REPLACEMENTS = {
     "batch_size": "Set global_batch_size, the examples in one step; micro_batch_tokens bounds the memory.",
     "evaluation_strategy": "It is called eval_strategy.",
@@ -385,7 +387,7 @@ REPLACEMENTS = {
     ),
 }
 
-# %% ../../nbs/training/17_trl_settings.ipynb #c12
+# %% ../../nbs/training/17_trl_settings.ipynb #c22
 _UNSET_IF_NONE = ("output_dir", "disable_tqdm", "gradient_checkpointing", "fp16")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_completion_length")
 _MAY_BE_JSON = ("lr_scheduler_kwargs", "model_init_kwargs")
@@ -408,7 +410,7 @@ def _from_accelerate(given: Given) -> Given:
         found["strategy"] = "zero3"
     return found
 
-
+# %% ../../nbs/training/17_trl_settings.ipynb #c24
 def _plain(name: str, value: object) -> object:
     if isinstance(value, enum.Enum):
         return value.value

@@ -76,7 +76,7 @@ def takes_trl_arguments(
 
     return wrapped
 
-# %% ../../nbs/training/19_trl_trainer.ipynb #c07
+# %% ../../nbs/training/19_trl_trainer.ipynb #c08
 def differences_from_trl(trainer: Any) -> str | None:
     """One line on the defaults that make this run's result differ from TRL's, if any do."""
     args, given, found = trainer.args, trainer.args._given.keys(), []
@@ -115,7 +115,7 @@ def differences_from_trl(trainer: Any) -> str | None:
         found.append("a step has 8 rows on all devices together (per_device_train_batch_size=8)")
     return "unlike in TRL, whose result the setting in brackets gives: " + "; ".join(found) if found else None
 
-# %% ../../nbs/training/19_trl_trainer.ipynb #c09
+# %% ../../nbs/training/19_trl_trainer.ipynb #c10
 class TRLInterface:
     """The members of transformers' `Trainer` that scripts use, on top of prefnb's own."""
 

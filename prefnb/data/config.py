@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from prefnb.data.fields import Columns
+from prefnb.data.files import check_encoding, plain_name
 from prefnb.data.readers import PromptTemplate
-from prefnb.data.sources import check_encoding, plain_name
 from prefnb.disk import DiskFull, disk_errors
 from prefnb.errors import ConfigError
 from prefnb.settings import setting, settings

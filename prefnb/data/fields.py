@@ -20,7 +20,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from prefnb.data.examples import Content, Message
-from prefnb.data.sources import MAX_DEPTH, MAX_ROW_BYTES, ClassValue, Row, is_damaged, is_too_deep, is_turn, plain_name
+from prefnb.data.files import MAX_DEPTH, MAX_ROW_BYTES, ClassValue, Row, is_damaged, is_too_deep, is_turn, plain_name
 from prefnb.errors import DataError
 
 # %% ../../nbs/data/02_fields.ipynb #c04

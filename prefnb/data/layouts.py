@@ -31,8 +31,8 @@ from prefnb.data.fields import (
     numeric_columns,
     role_of,
 )
+from prefnb.data.files import Row, plain_name
 from prefnb.data.readers import PromptTemplate, is_transcript, pairs_of
-from prefnb.data.sources import Row, plain_name
 from prefnb.errors import ConfigError, DataError, did_you_mean
 
 # %% ../../nbs/data/04_layouts.ipynb #c05

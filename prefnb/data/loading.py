@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, Literal, overload
 
 from prefnb.data.examples import Content, Example
 from prefnb.data.fields import Columns, names_of, value_of
+from prefnb.data.files import COMPRESSED, Row, Rows, check_encoding, plain_name, split_named
 from prefnb.data.layouts import (
     KNOWN_NAMES,
     MESSAGE_FIELDS,
@@ -33,19 +34,7 @@ from prefnb.data.layouts import (
     message_columns,
 )
 from prefnb.data.readers import PromptTemplate
-from prefnb.data.sources import (
-    COMPRESSED,
-    DataSplit,
-    Row,
-    Rows,
-    Source,
-    check_encoding,
-    files_of,
-    open_split,
-    plain_name,
-    resolve,
-    split_named,
-)
+from prefnb.data.sources import DataSplit, Source, files_of, open_split, resolve
 from prefnb.disk import Outputs, disk_errors, overlaps
 from prefnb.display import render
 from prefnb.errors import ConfigError, DataError, notify

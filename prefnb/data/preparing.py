@@ -33,9 +33,10 @@ from tqdm import tqdm
 from prefnb.data.config import DataConfig, cache_folder, read_options
 from prefnb.data.encoding import Tokenizer, tokenizer_fingerprint
 from prefnb.data.examples import Example, Tokenized
+from prefnb.data.files import Row, is_damaged, split_named
 from prefnb.data.loading import UNUSED_COLUMNS, Examples, iter_examples, rows_of
 from prefnb.data.questions import Questions, shared_rows
-from prefnb.data.sources import DataSplit, Row, Source, is_damaged, open_split, reusable, split_named
+from prefnb.data.sources import DataSplit, Source, open_split, reusable
 from prefnb.data.store import FORMAT, VERSION, Report, TokenStore, holds_only_a_store, write_examples, write_manifest
 from prefnb.data.tokenizing import ExampleTokenizer, TooLong
 from prefnb.disk import atomic, disk_errors, locked, private_folder

@@ -34,7 +34,7 @@ from prefnb.data.fields import (
     shown,
     turn,
 )
-from prefnb.data.sources import ClassValue, Row, plain_name
+from prefnb.data.files import ClassValue, Row, plain_name
 from prefnb.errors import ConfigError
 
 # %% ../../nbs/data/03_readers.ipynb #c05

@@ -17,9 +17,10 @@ from prefnb.data.config import DataConfig, read_options
 from prefnb.data.encoding import Tokenizer
 from prefnb.data.examples import Content, Example, LazySequence, Tokenized
 from prefnb.data.fields import column_values, numeric_columns
+from prefnb.data.files import Row
 from prefnb.data.loading import SAMPLE_ROWS, load_examples, read_rows
 from prefnb.data.preparing import prepare
-from prefnb.data.sources import Row, Source
+from prefnb.data.sources import Source
 from prefnb.data.templates import Template
 from prefnb.errors import DataError, notify
 

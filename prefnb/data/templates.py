@@ -23,7 +23,7 @@ from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefnb.data.examples import Example
-from prefnb.data.sources import ClassValue
+from prefnb.data.files import ClassValue
 from prefnb.data.yaml_files import read_yaml
 from prefnb.errors import ConfigError, DataError, did_you_mean
 

@@ -80,9 +80,8 @@ def choose_budget(engine: Engine) -> None:
     rounded = 0 if engine.precision == torch.float32 else 2 * wide
     plain, checkpointed = bytes_per_token(engine.model, engine.precision)
     factor = args.pipeline_parallel_size / args.context_parallel_size  # a stage holds several micro-batches
-    factor *= (
-        1 if scorer.level == "tree" and not scorer.is_hybrid else 4
-    )  # recurrent layers and unfused attention keep far more
+    if scorer.level != "tree" or scorer.is_hybrid:  # recurrent layers and unfused attention keep far more
+        factor *= 4
     fitting = ranks.from_all([(room - rounded) / (factor * plain), room / (factor * checkpointed)])
     without, with_it = (int(max(_FEWEST_TOKENS, min(column))) for column in zip(*fitting, strict=True))
     always = args.gradient_checkpointing or any(layer.gradient_checkpointing for layer in scorer.patches.layers)

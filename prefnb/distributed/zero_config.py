@@ -75,7 +75,7 @@ def _flat(section: Mapping[str, object], prefix: str = "") -> dict[str, object]:
 
 
 def _respelt(key: str, value: object) -> tuple[str, object]:
-    """An entry in today's spelling."""
+    """An entry in the current spelling."""
     section, _, name = key.partition(".")
     if key == _ZERO:
         return f"{_ZERO}.stage", value

@@ -130,7 +130,7 @@ class GRPOSettings:
     def _reads_entropy(self) -> bool:
         return bool(self.entropy_coef) or self.use_adaptive_entropy or self.top_entropy_quantile < 1
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c09
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c10
 def grpo_advantages(rewards: Tensor, weights: Sequence[float] | None, args: GRPOSettings) -> Tensor:
     """`[P, G]` advantages from the rewards `[P, G, F]` of F functions."""
     total = weighted_sum(rewards, weights)
@@ -145,13 +145,13 @@ def grpo_advantages(rewards: Tensor, weights: Sequence[float] | None, args: GRPO
         advantages = centred(total)
     return advantages.nan_to_num(0.0)
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c12
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c13
 def leave_one_out(rewards: Tensor) -> Tensor:
     """`[P, G]`: each reward less the mean of the others in its row. NaN stays NaN."""
     count = rewards.isfinite().sum(1, keepdim=True).to(rewards.dtype)
     return centred(rewards) * count / (count - 1).clamp(min=1)
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c15
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c16
 @dataclass(frozen=True)
 class StepTotals:
     """What a loss must know of a whole step, the answers that it is not given included."""
@@ -180,7 +180,7 @@ class Rollout(Tokenized):
         """How many tokens the model wrote."""
         return int(np.count_nonzero(self.scored[0]))
 
-
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c18
 @dataclass(frozen=True)
 class _Inputs:
     """What the rollouts of a step carry, on the device of its scores."""
@@ -205,7 +205,7 @@ class _Inputs:
         old = joined([rollout.old_logps for rollout in rollouts], logps)
         return cls(rollouts[0].totals, advantage, old, joined([rollout.sampler_logps for rollout in rollouts], old))
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c17
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c20
 def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float, delta: float | None = None) -> Tensor:
     """PPO's term: nothing is gained by moving the ratio beyond `1 - low` or `1 + high`."""
     capped = ratio if delta is None else ratio.clamp(max=delta)
@@ -230,7 +230,7 @@ def vespo_weight(log_ratio: Tensor, advantage: Tensor, args: GRPOSettings) -> Te
     decay = torch.where(advantage >= 0, args.vespo_lambda_pos, args.vespo_lambda_neg)
     return torch.exp(power * log_ratio + decay * (1 - log_ratio.exp()))
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c21
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c24
 def _correction(policy: Scores, given: _Inputs, args: GRPOSettings) -> tuple[Tensor, Tensor]:
     """`[T]`: the weight that corrects for the sampler, and whether it was out of bounds."""
     level, _, remedy = args.vllm_importance_sampling_mode.partition("_")
@@ -256,7 +256,7 @@ def _is_near(policy: Scores, given: _Inputs, threshold: float) -> Tensor:
     lost = policy.sum_by_answer(given.sampler - policy.logps.detach()) / policy.tokens
     return ((given.advantage >= 0) | (lost <= threshold))[policy.answer]
 
-
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c26
 def _ratio(policy: Scores, given: _Inputs, args: GRPOSettings) -> Tensor:
     """`[T]`: each token's own ratio, or the geometric mean over its answer, as in GSPO."""
     log_ratio = policy.logps - given.old
@@ -298,7 +298,7 @@ def _token_terms(policy: Scores, given: _Inputs, args: GRPOSettings) -> Tensor:
         terms = terms * _is_uncertain(policy, args.top_entropy_quantile)
     return terms
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c23
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c28
 def _kl(step: Step, given: _Inputs, args: GRPOSettings) -> Tensor:
     assert step.reference is not None
     gap = step.reference.logps - step.policy.logps
@@ -341,7 +341,7 @@ def rloo_loss(step: Step, low: float, high: float) -> Outcome:
     ratio = step.policy.sum_by_answer(step.policy.logps - given.old).clamp(max=80).exp()  # beyond, fp32 overflows
     return Outcome(clipped(ratio, given.advantage, low, high).sum() / given.totals.answers, count=1)
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c25
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c30
 def _entropy_metric(step: Step, totals: StepTotals) -> dict[str, Tensor]:
     computed = step.policy.entropy_if_needed
     total = totals.other_entropy + (torch.zeros(()) if computed is None else computed.sum())
@@ -409,7 +409,7 @@ def rloo_metrics(step: Step, low: float, high: float) -> dict[str, Tensor]:
     ratio = policy.sum_by_answer(policy.logps - given.old).exp()[policy.answer]
     return _entropy_metric(step, given.totals) | _clip_metrics(policy, given, ratio, low, high, by_answer=True)
 
-# %% ../../nbs/losses/07_policy_gradient.ipynb #c27
+# %% ../../nbs/losses/07_policy_gradient.ipynb #c32
 def grpo_objective(args: GRPOSettings, max_length: int, *, log_entropy: bool = False) -> Objective:
     """GRPO's loss over `Rollout`s. `log_entropy`: compute the entropy even if the loss does not read it."""
     return Objective(

@@ -106,7 +106,7 @@ class KTOTrainer(Trainer[KTOConfig]):
             _check_balance(data, self.args)
         if self.args.loss_type != "kto":
             return data
-        limit = None if self.model.config.is_encoder_decoder else data.report.limit  # there, answers have their own
+        limit = None if self.model.config.is_encoder_decoder else data.report.limit  # a decoder has its own limit
         return MappedExamples(data, Partners(data, seed=self.args.seed, max_length=limit))
 
     def prediction_table(self, step: Step) -> DataFrame:

@@ -102,7 +102,7 @@ def _spare_token(tokenizer: Any) -> int:
 
 
 def at_reward(example: Tokenized, pad: int | None, filler: int | None = None) -> Tokenized:
-    """`example` with one scored token in each answer: the last, unless it is `pad`. A prompt of just `filler` goes."""
+    """`example`, scored at each answer's last token that is not `pad`. A prompt of only `filler` is dropped."""
     if example.prompt.tolist() == [filler]:
         example = replace(example, prompt=example.prompt[:0])
     if len(example.prompt) and any((answer == pad).all() for answer in example.answers):  # read at the prompt's end
@@ -120,7 +120,7 @@ def for_rewards(store: Sequence[Tokenized], tokenizer: Any, config: Any) -> Mapp
     filler = None if tokenizer("a").input_ids[0] == end else end  # stands for a prompt where two texts share nothing
     return MappedExamples(store, lambda index: at_reward(store[index], pad, filler))
 
-# %% ../../nbs/methods/04_reward.ipynb #c11
+# %% ../../nbs/methods/04_reward.ipynb #c12
 def length_check(table: pd.DataFrame) -> dict[str, float]:
     """The accuracy's interval, the longer-answer baseline, and Spearman's correlation of reward with length."""
     found = interval(table["margin"] > 0, table["row"])
@@ -135,7 +135,7 @@ def length_check(table: pd.DataFrame) -> dict[str, float]:
         "length/correlation": float(ranks["reward"].corr(ranks["tokens"])) if ranks.nunique().min() > 1 else 0.0,
     }
 
-# %% ../../nbs/methods/04_reward.ipynb #c13
+# %% ../../nbs/methods/04_reward.ipynb #c14
 class RewardTrainer(Trainer[RewardConfig]):
     """Trains a model with a scalar head to give the better answers of pairs or ranked lists the higher reward."""
 

@@ -231,5 +231,5 @@ class Bar:
 
 
 def bar(description: str, total: int, initial: int = 0, *, disable: bool = False) -> Bar:
-    """A bar with tqdm's `update` and `close`, which is also a context manager."""
+    """Start a `Bar` that has `initial` of its `total` done."""
     return Bar(description, total, initial, disable=disable)

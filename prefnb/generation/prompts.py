@@ -20,18 +20,11 @@ from prefnb.data.sources import Row, Source, name_of, reusable
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.models.anatomy import Tokenizer
 
-_FOR_THE_TEMPLATE = (
-    "prompt",
-    "tools",
-    "chat_template_kwargs",
-    "image",
-    "images",
-    "video",
-    "videos",
-)  # media are refused
+# The columns that the row reader sees. Media are among them so that it refuses them.
+_FOR_THE_TEMPLATE = ("prompt", "tools", "chat_template_kwargs", "image", "images", "video", "videos")
 _NOT_PASSED = ("prompt", "completion", "completion_ids")
 
-# %% ../../nbs/generation/06_prompts.ipynb #c03
+# %% ../../nbs/generation/06_prompts.ipynb #c04
 def _stated_prompts(rows: Iterator[Row], on_bad_row: str) -> Iterator[tuple[Example, Row]]:
     """The prompt in each row's `prompt` column, checked as in any other data."""
     reader, skipped = RowReader([Row({"prompt": "?"}, "")], {}, None, is_test=True), []
@@ -65,7 +58,7 @@ def _found_prompts(source: Source, args: DataConfig, split: str | None) -> list[
         notify(f"skipped {reading.skipped:,} rows. {reading.problems[0]}")
     return found
 
-# %% ../../nbs/generation/06_prompts.ipynb #c05
+# %% ../../nbs/generation/06_prompts.ipynb #c06
 class Prompts(Sequence[Tokenized]):
     """Tokenised prompts, each with the row that it came from."""
 

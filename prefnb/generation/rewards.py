@@ -161,7 +161,7 @@ class Verdicts:
             whole.extra[name] = [value for part in parts for value in part.extra.get(name, [None] * len(part.rewards))]
         return whole
 
-
+# %% ../../nbs/generation/04_rewards.ipynb #c15
 def unshared(value: Any) -> Any:
     """A copy of `value` and of the containers in it, so that a function which changes one spoils nothing else."""
     if isinstance(value, dict):
@@ -182,7 +182,7 @@ def _names_of(functions: Sequence[RewardFunction]) -> list[str]:
         names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return names
 
-
+# %% ../../nbs/generation/04_rewards.ipynb #c17
 async def _outcomes(calls: Iterable[Awaitable[object]]) -> list[object]:
     return await asyncio.gather(*calls, return_exceptions=True)
 
@@ -191,7 +191,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     loop.close()
 
-# %% ../../nbs/generation/04_rewards.ipynb #c14
+
 class RewardFunctions:
     """Calls reward functions on batches of answers."""
 
@@ -255,7 +255,7 @@ class RewardFunctions:
         weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
         return loop
 
-# %% ../../nbs/generation/04_rewards.ipynb #c18
+# %% ../../nbs/generation/04_rewards.ipynb #c21
 def reward_functions(
     given: RewardSource | Sequence[RewardSource] | None,
     tokenizers: "Tokenizer | Sequence[Tokenizer | None] | None" = None,

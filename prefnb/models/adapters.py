@@ -94,7 +94,7 @@ def check_choice(adapter: str | None, peft_config: PeftSettings = None, train_re
     except re.error as error:
         raise ConfigError(f"train_regex {train_regex!r} is not a regular expression: {error}.") from None
 
-
+# %% ../../nbs/models/09_adapters.ipynb #c14
 def _described_by(
     saved: SavedAdapter, adapter: str | None, peft_config: PeftSettings
 ) -> tuple[str | None, PeftSettings]:
@@ -142,7 +142,7 @@ def _fit_vocabulary(model: Model, saved: SavedAdapter) -> None:
         if is_whole and tensor.ndim == 2 and len(tensor) != model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
 
-# %% ../../nbs/models/09_adapters.ipynb #c14
+# %% ../../nbs/models/09_adapters.ipynb #c16
 def make_room(old: Attached) -> Model:
     """Merge the model's present adapter, so that another can go on top."""
     if is_quantized(old.model):
@@ -172,7 +172,7 @@ def _new_adapter(model: Model, peft_config: PeftSettings, attach: Callable[[], A
         record.bases = first_base, Base.under(record.model)
     return record
 
-
+# %% ../../nbs/models/09_adapters.ipynb #c18
 def _without_adapter(model: Model, train_regex: str | None) -> Model:
     if is_quantized(model):
         raise ConfigError(
@@ -212,7 +212,7 @@ def _with_adapter(record: Attached, train_regex: str | None) -> Model:
     upcast_trainable(model)
     return model
 
-# %% ../../nbs/models/09_adapters.ipynb #c15
+# %% ../../nbs/models/09_adapters.ipynb #c20
 def adapt(
     model: Model,
     *,
@@ -256,7 +256,7 @@ def adapt(
         _check_base(record.model, saved, base_was_chosen)
     return _with_adapter(record, train_regex)
 
-# %% ../../nbs/models/09_adapters.ipynb #c19
+# %% ../../nbs/models/09_adapters.ipynb #c24
 def can_switch_off(model: Model) -> bool:
     """Whether `base_only` gives the model as it was handed to `adapt`."""
     record = attached(model)

@@ -85,7 +85,7 @@ def surviving_share(before: Mapping[str, Tensor], merged: nn.Module, dtype: torc
             total += float(change.square().sum())
     return kept / total if total else 1.0
 
-# %% ../../nbs/models/07_merging.ipynb #c09
+# %% ../../nbs/models/07_merging.ipynb #c10
 def merge(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = False) -> Model:
     """Fold the adapter into the weights, in place, and return the plain model.
 
@@ -112,7 +112,7 @@ def merge(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = 
         cast_weights(model, dtype)
     return model.requires_grad_(True)
 
-# %% ../../nbs/models/07_merging.ipynb #c12
+# %% ../../nbs/models/07_merging.ipynb #c14
 _HANDLED = ("dtype", "ignore_keys_at_rope_validation")  # by transformers, when it saves
 
 
@@ -164,7 +164,7 @@ def base_of(model: Model) -> Model:
         setattr(base.get_submodule(layer_name), attribute, tensors[name])
     return base.eval()
 
-# %% ../../nbs/models/07_merging.ipynb #c15
+# %% ../../nbs/models/07_merging.ipynb #c17
 def merged_copy(record: Attached, dtype: torch.dtype | None = None, *, insist: bool = False) -> Model:
     """A plain model on the CPU that computes what the adapted one does."""
     base, saved = base_of(record.model), SavedAdapter.of(record).on_changed_base()

@@ -24,7 +24,7 @@ QuantizedLayer: TypeAlias = "Linear4bit | Linear8bitLt"
 HALF = (torch.bfloat16, torch.float16)
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-# %% ../../nbs/models/01_precision.ipynb #c06
+# %% ../../nbs/models/01_precision.ipynb #c07
 def dtype_name(dtype: torch.dtype) -> str:
     """`torch.bfloat16` as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
@@ -38,7 +38,7 @@ def frozen_dtype(model: nn.Module) -> torch.dtype:
         sizes[weight.dtype] += weight.numel() or 1  # a sharded weight is empty
     return sizes.most_common(1)[0][0]
 
-# %% ../../nbs/models/01_precision.ipynb #c08
+# %% ../../nbs/models/01_precision.ipynb #c09
 class _Rounding:
     """Hooks that make a layer with fp32 weights run in half precision."""
 
@@ -98,7 +98,7 @@ def upcast_trainable(model: nn.Module) -> None:
     else:
         _remove_rounding(model)
 
-# %% ../../nbs/models/01_precision.ipynb #c11
+# %% ../../nbs/models/01_precision.ipynb #c12
 def is_quantized_weight(weight: Tensor) -> bool:
     """Whether a parameter holds integers, also where 4-bit storage presents them as floats."""
     return not weight.is_floating_point() or hasattr(weight, "quant_state")
@@ -111,7 +111,7 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
             weight.data, weight.grad = weight.data.to(dtype), None
     _remove_rounding(model)
 
-# %% ../../nbs/models/01_precision.ipynb #c14
+# %% ../../nbs/models/01_precision.ipynb #c15
 def quantization_of(model: Model) -> dict[str, Any] | None:
     """The model's quantisation config as JSON values, or None if it is not quantised."""
     config = getattr(unwrapped(model).config, "quantization_config", None)
@@ -153,7 +153,7 @@ def dequantized(layer: QuantizedLayer) -> Tensor:
         matrix = functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     return matrix.cpu()
 
-# %% ../../nbs/models/01_precision.ipynb #c18
+# %% ../../nbs/models/01_precision.ipynb #c19
 def _as_in_training(layer: nn.Module, inputs: object) -> None:
     layer.training = True
 

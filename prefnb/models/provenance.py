@@ -50,7 +50,7 @@ def base_tensors(model: Model) -> dict[str, Tensor]:
         tensors[plain_name(model, f"{name}.weight")] = scales[0] if len(scales) == 1 else torch.zeros(1)
     return tensors
 
-# %% ../../nbs/models/08_provenance.ipynb #c07
+# %% ../../nbs/models/08_provenance.ipynb #c09
 def checksum(weight: Tensor) -> int:
     """A number that changes when the tensor does."""
     raw = weight.detach().flatten().contiguous().view(torch.uint8)
@@ -58,7 +58,7 @@ def checksum(weight: Tensor) -> int:
         raw = torch.cat([raw, raw.new_zeros(-len(raw) % 8)])
     return int(raw.view(torch.int64).sum()) if len(raw) else 0
 
-# %% ../../nbs/models/08_provenance.ipynb #c10
+# %% ../../nbs/models/08_provenance.ipynb #c12
 def fingerprint(tensors: Mapping[str, Tensor], *, matrices: bool = True) -> str:
     """A short digest of a base's tensors."""
     digest = hashlib.sha256()
@@ -68,7 +68,7 @@ def fingerprint(tensors: Mapping[str, Tensor], *, matrices: bool = True) -> str:
             digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
-# %% ../../nbs/models/08_provenance.ipynb #c13
+# %% ../../nbs/models/08_provenance.ipynb #c15
 _NO_EFFECT = re.compile(
     r"_.*|.*(token_id|drop|dtype|version|quantiz|label|use_cache|architectures).*|output_.*|.*_dict"
 )
@@ -79,7 +79,7 @@ def _computing_entries(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in config.items() if not _NO_EFFECT.fullmatch(str(name))}
     return {name: _computing_entries(vars(v)) if hasattr(v, "sub_configs") else repr(v) for name, v in kept.items()}
 
-
+# %% ../../nbs/models/08_provenance.ipynb #c18
 def _file_times(name: str) -> list[tuple[str, int]]:
     files = [*Path(name).glob("*model*.*"), *Path(name).glob("config.json")]
     return sorted((file.name, file.stat().st_mtime_ns) for file in files if file.exists())
@@ -173,7 +173,7 @@ class Base:
             "base_outline": self.fingerprints[1],
         }
 
-# %% ../../nbs/models/08_provenance.ipynb #c14
+# %% ../../nbs/models/08_provenance.ipynb #c20
 @dataclass(frozen=True)
 class Origin:
     """How prefnb loaded a model."""
@@ -198,9 +198,9 @@ def note_origin(plain: Model, name: str, settings: ModelConfig, base_revision: s
     files = _file_times(base.name) if base.name else []
     vars(plain)["_prefnb_origin"] = Origin(name, settings, base_revision, None if overridden else base, files)
 
-# %% ../../nbs/models/08_provenance.ipynb #c18
+# %% ../../nbs/models/08_provenance.ipynb #c26
 def differs_from(model: Model, described: Mapping[str, Any], *, matrices: bool = True) -> bool:
-    """Whether the model's base is known to be another than the one that a saved adapter `described`."""
+    """Whether the model's base is known to differ from the one that a saved adapter `described`."""
     tensors, origin = base_tensors(model), origin_of(model)
     dtype, their_dtype = frozen_dtype(model), DTYPES[described.get("base_dtype") or "float32"]
     quantization, theirs = quantization_of(model) or {}, described.get("base_quantization") or {}
@@ -215,7 +215,7 @@ def differs_from(model: Model, described: Mapping[str, Any], *, matrices: bool =
         return bool(described["base_fingerprint"] != fingerprint(tensors))
     return described.get("base_outline") not in (None, fingerprint(tensors, matrices=False))
 
-# %% ../../nbs/models/08_provenance.ipynb #c21
+# %% ../../nbs/models/08_provenance.ipynb #c29
 def is_hub_name(name: str) -> bool:
     """Whether `name` can only mean a repository on the Hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
@@ -234,7 +234,7 @@ def without_paths(value: Any) -> Any:
         return path.parent.name if path.name == "model" and path.parent.name else path.name
     return value
 
-# %% ../../nbs/models/08_provenance.ipynb #c24
+# %% ../../nbs/models/08_provenance.ipynb #c32
 @dataclass(frozen=True)
 class History:
     """The model that everything started from, and the stages since, oldest first."""
@@ -252,7 +252,7 @@ class History:
         earlier = [other for other in self.stages if other["run"] != stage["run"] or not stage["run"]]
         return replace(self, stages=(*earlier, stage))
 
-
+# %% ../../nbs/models/08_provenance.ipynb #c34
 def _facts_at(name: str, revision: str | None) -> dict[str, Any]:
     from huggingface_hub import try_to_load_from_cache
 

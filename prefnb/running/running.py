@@ -213,7 +213,7 @@ def split_values(text: str) -> list[str]:
         else:
             values[-1] += character
     if not all(value.strip() for value in values):
-        raise ConfigError(f"The grid {text!r} has an empty value. Part the values by commas, with no spaces.")
+        raise ConfigError(f"The grid {text!r} has an empty value. Separate the values with commas, with no spaces.")
     return [value.strip() for value in values]
 
 # %% ../../nbs/running/08_running.ipynb #c22

@@ -156,7 +156,7 @@ def _holds_rows(value: object) -> bool:
         return any(isinstance(item, list) for item in value.values())
     return isinstance(value, list) and not all(isinstance(item, str) for item in value)
 
-# %% ../../nbs/running/06_runs.ipynb #c12
+# %% ../../nbs/running/06_runs.ipynb #c13
 def request(recipe: Recipe, parameters: Mapping[str, object]) -> dict[str, Any]:
     """What identifies a run, as JSON and without secrets. `parameters` must hold its `output_dir`."""
     given = {**recipe.earlier, **parameters}
@@ -185,7 +185,7 @@ def is_finished(folder: Path, asked: Mapping[str, object]) -> bool:
     record, report = read_record(folder), folder / f"{asked['recipe']}.ipynb"
     return is_recorded(record, asked) and record.get("status") == "finished" and report.exists()
 
-# %% ../../nbs/running/06_runs.ipynb #c16
+# %% ../../nbs/running/06_runs.ipynb #c17
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A run's state, settings and numbers."""
     record = read_record(folder)
@@ -219,7 +219,7 @@ def _folders(root: Path) -> list[Path]:
     inside.sort(key=lambda path: order.index(path.name) if path.name in order else len(order))
     return [run for path in inside if not path.is_symlink() or read_record(path) for run in _folders(path)]
 
-# %% ../../nbs/running/06_runs.ipynb #c17
+# %% ../../nbs/running/06_runs.ipynb #c18
 def load_runs(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     """A row for each run in `folder`: its name and status, the settings that vary, and its last logged numbers."""
     import pandas as pd
@@ -247,7 +247,7 @@ def load_runs(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     frame.attrs |= {"varied": varied, "root": str(root)}
     return frame
 
-# %% ../../nbs/running/06_runs.ipynb #c21
+# %% ../../nbs/running/06_runs.ipynb #c22
 def summary(runs: "pd.DataFrame") -> View:
     """The settings and the chief numbers of what `load_runs` gave, as a table for a notebook or a terminal."""
     import pandas as pd

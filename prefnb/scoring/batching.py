@@ -34,7 +34,7 @@ class MicroBatch:
     examples: tuple[Tokenized, ...]  # a split example has only some of its answers here, and no verdict
     slots: Tensor  # for each scored token here, its row in the step's scores
     owners: tuple[int, ...]  # for each example here, its index in the step
-    tokens: int  # the cost that the planner reckoned with
+    tokens: int  # the planner's estimate of its cost
     inputs: "TreeInputs | Continuation | None" = None  # its tree if that was built ahead, or the prefixes kept for it
 
     def __repr__(self) -> str:
@@ -131,7 +131,7 @@ def _fill(groups: Sequence[list[_Piece]], budget: int, layout: _Layout, full_bud
             counter = None
     return runs
 
-
+# %% ../../nbs/scoring/02_batching.ipynb #c13
 def _beginning(run: Sequence[_Piece]) -> Ids:
     """What a run's prompts all begin with, short of any token that predicts an answer."""
     prompts = [piece.example.prompt[:-1] for piece in run]
@@ -161,7 +161,7 @@ def _deal(runs: list[_Filled], ranks: int, worthwhile: int | None) -> list[list[
     dealt = [runs[turn * ranks : (turn + 1) * ranks][:: -1 if turn % 2 else 1] for turn in range(rounds)]
     return [[_micro_batch(*turn[rank]) for turn in dealt] for rank in range(ranks)]
 
-# %% ../../nbs/scoring/02_batching.ipynb #c12
+# %% ../../nbs/scoring/02_batching.ipynb #c15
 def plan(
     examples: Sequence[Tokenized],
     micro_batch_tokens: int,
@@ -196,7 +196,7 @@ def plan(
 
     runs = fill(micro_batch_tokens)
     count = -(-len(runs) // ranks) * ranks
-    if 1 < count <= 16 * ranks:  # among many micro-batches, one scrap is not worth the search
+    if 1 < count <= 16 * ranks:  # among many micro-batches, one small one is not worth the search
         budgets = range(min(micro_batch_tokens, sum(cost for _, cost in runs)) + 1)
         runs = fill(bisect_left(budgets, True, key=lambda budget: len(fill(budget)) <= count))
     return _deal(runs, ranks, worthwhile if keep_prefixes else None)

@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from prefnb.scoring.accelerators import CompiledOnce, any_size, seconds_per_call, upload
 from prefnb.scoring.attention import AttentionOptions, TreeMask
+from prefnb.scoring.head import head_precision
 from prefnb.scoring.tree import Indices, Tree
 
 _TILE = 128
@@ -66,13 +67,7 @@ def _attend(
 
 _KERNEL = CompiledOnce(_attend)
 
-
-def operand_type(query: Tensor) -> torch.dtype:
-    """The type in which attention runs just now."""
-    kind = query.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
-
-
+# %% ../../nbs/scoring/12_flex.ipynb #c14
 class FlexMask(TreeMask):
     """A `TreeMask` that attends in one block-sparse kernel, where one was compiled for the call."""
 
@@ -99,7 +94,7 @@ class FlexMask(TreeMask):
 
     def by_kernel(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionOptions) -> Tensor | None:
         """Attend by the compiled kernel, or give `None` if none was compiled for these operands."""
-        size, dtype, records = len(self.tree), operand_type(query), not query.is_cpu
+        size, dtype, records = len(self.tree), head_precision(query), not query.is_cpu
         operands = []
         for states in (query, key, value):
             padded = nn.functional.pad(
@@ -116,7 +111,7 @@ class FlexMask(TreeMask):
             output = output * torch.sigmoid(lse - style.sinks[:, None])[..., None].to(dtype)
         return output[:, :, self.tree.known : size].transpose(1, 2).contiguous()
 
-# %% ../../nbs/scoring/12_flex.ipynb #c16
+# %% ../../nbs/scoring/12_flex.ipynb #c18
 @dataclass(frozen=True)
 class AttentionCall:
     """What a layer's attention takes, apart from the number of tokens."""
@@ -155,11 +150,11 @@ class RecordingMask(TreeMask):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionOptions) -> Tensor:
         shapes = tuple((states.shape[1], states.shape[3]) for states in (query, key, value))
         self.calls.append(
-            AttentionCall(shapes, operand_type(query), replace(style, sinks=None), style.sinks is not None)
+            AttentionCall(shapes, head_precision(query), replace(style, sinks=None), style.sinks is not None)
         )
         return super().attend(query, key, value, style)
 
-# %% ../../nbs/scoring/12_flex.ipynb #c17
+# %% ../../nbs/scoring/12_flex.ipynb #c20
 def compile_flex(calls: Sequence[AttentionCall], trees: Sequence[Tree], device: torch.device) -> None:
     """Compile the kernel on the first of `trees`. Raises unless it then gives the blocks' results on all of them."""
     for call in dict.fromkeys(calls):

@@ -174,7 +174,7 @@ def compile_head(device: torch.device, needs: Collection[str]) -> bool:
                 return False
     return True
 
-# %% ../../nbs/scoring/05_head.ipynb #c14
+# %% ../../nbs/scoring/05_head.ipynb #c15
 class TiledSummary(torch.autograd.Function):
     """The `Summary` of `finish(hidden @ weight.T + bias)`, holding one tile of fp32 logits at a time."""
 
@@ -243,7 +243,7 @@ class TiledSummary(torch.autograd.Function):
                         to_weight[words] += _product(grad.T, hidden[rows].T)
         return to_hidden, to_weight, to_bias, None, None, None, None, None
 
-# %% ../../nbs/scoring/05_head.ipynb #c18
+# %% ../../nbs/scoring/05_head.ipynb #c19
 def _finish_of(layer: nn.Module, run: Callable[[], "ModelOutput"]) -> Finish | None:
     """What the model does after `layer`. `run` calls the model on one row of at least four tokens."""
     known = torch.tensor([0.0, 2.0**-10, 2.0**20, 2.0**21])
@@ -263,9 +263,9 @@ def _finish_of(layer: nn.Module, run: Callable[[], "ModelOutput"]) -> Finish | N
     finish = Finish(bias=bias.clone() if bias.any() else None, size=len(bias))
     return replace(finish, scale=tiny * 2**10, cap=huge) if huge == huger != 0 else replace(finish, scale=huge / 2**20)
 
-# %% ../../nbs/scoring/05_head.ipynb #c20
+# %% ../../nbs/scoring/05_head.ipynb #c21
 def head_precision(hidden: Tensor) -> torch.dtype:
-    """The type of the head's inputs: that of the model's other matrix products."""
+    """The dtype in which the model multiplies `hidden`: autocast's if that is on, or else its own."""
     kind = hidden.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
 

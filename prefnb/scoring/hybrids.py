@@ -54,9 +54,8 @@ def segments_of(tree: Tree, shortest: float) -> list[list[Segment]]:
     starts = np.flatnonzero((np.diff(tree.depth, prepend=-2) != 1) | (np.diff(tree.end, prepend=0) != 0))
     none = np.zeros(0, np.int64)
     levels: dict[int, list[Segment]] = {}
-    forks = [
-        (len(tree), 0, Segment(none, 0))
-    ]  # where each open fork ends, and the level and the segment that go on from it
+    # Where each open fork ends, and the level and the segment that go on from it.
+    forks = [(len(tree), 0, Segment(none, 0))]
     for start, stop in pairwise([*starts, len(tree)]):
         while forks[-1][0] <= start:
             forks.pop()
@@ -90,9 +89,7 @@ class ScanPlan:
     def __init__(self, tree: Tree, device: torch.device, shortest: float = _CHUNK) -> None:
         self.shapes: list[list[tuple[int, int]]] = []  # for each level, the rows and the length of each call
         read, padding, parents = [], [], []
-        state_of = np.zeros(
-            1, np.int64
-        )  # for each segment of the level before, its row among that level's final states
+        state_of = np.zeros(1, np.int64)  # each segment of the level before: its row in that level's final states
         for segments in segments_of(tree, shortest):
             batches = _batches_of(segments, _CHUNK if device.type == "cpu" else 2048)
             self.shapes.append([(len(batch), len(segments[batch[0]].tokens)) for batch in batches])
@@ -251,7 +248,7 @@ _ON_A_TREE: dict[str, Callable[..., object]] = {
     "create_recurrent_attention_mask": lambda *args, **options: None,
 }
 
-# %% ../../nbs/scoring/04_hybrids.ipynb #c21
+# %% ../../nbs/scoring/04_hybrids.ipynb #c22
 _branches: ContextVar[Branches | None] = ContextVar("branches", default=None)
 
 

@@ -13,7 +13,7 @@ import torch
 from pandas import DataFrame
 
 from prefnb.data.examples import Ids, Tokenized
-from prefnb.data.sources import split_named
+from prefnb.data.files import split_named
 from prefnb.errors import ConfigError, did_you_mean
 from prefnb.losses.objective import Step
 

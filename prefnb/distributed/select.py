@@ -218,7 +218,8 @@ def _check_sizes(args: TrainingArgs, model: object, peft_config: object, ref_mod
         saved = read_adapter(args.adapter_file) if args.adapter_file else None
         policy.adapters.extend(_adapter(args.adapter, peft_config))
         policy.adapters.extend(_adapter(saved.preset, saved.peft_config) if saved else [])
-    models = [each for each in (policy, architecture_of(ref_model, args.trust_remote_code)) if each]
+    reference = architecture_of(ref_model, args.trust_remote_code, args.model_revision)
+    models = [each for each in (policy, reference) if each]
     why, world, count = obstacle(sizes, args, models), ranks.world_size(), math.prod(sizes)
     if why:
         raise ConfigError(f"{sizes} cannot be used: {why}. {nearest(sizes, args, models, world)}")

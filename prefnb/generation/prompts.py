@@ -13,10 +13,11 @@ from typing import Any, overload
 
 from prefnb.data.config import DataConfig
 from prefnb.data.examples import Content, Example, Tokenized
+from prefnb.data.files import Row
 from prefnb.data.layouts import RowReader
 from prefnb.data.loading import iter_examples, read_rows
 from prefnb.data.preparing import captured_notices, content_key, for_job, prepare
-from prefnb.data.sources import Row, Source, name_of, reusable
+from prefnb.data.sources import Source, name_of, reusable
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.models.anatomy import Tokenizer
 

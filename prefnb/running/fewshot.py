@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from prefnb.data.files import Row
 from prefnb.data.loading import read_rows, splits_of
 from prefnb.data.questions import held_out_rows
 from prefnb.data.shots import word_rows
-from prefnb.data.sources import Row, reusable
+from prefnb.data.sources import reusable
 from prefnb.data.templates import load_templates
 from prefnb.errors import ConfigError, DataError, notify
 from prefnb.methods.choice import ChoiceConfig

@@ -18,9 +18,10 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from prefnb.data.examples import Example
+from prefnb.data.files import Row
 from prefnb.data.loading import Reading, iter_examples, splits_of
 from prefnb.data.questions import held_out_rows, question_groups
-from prefnb.data.sources import Row, name_of, reusable
+from prefnb.data.sources import name_of, reusable
 from prefnb.distributed.select import shards_weights
 from prefnb.errors import ConfigError, notify
 from prefnb.running.recipe import shipped

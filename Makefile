@@ -34,7 +34,7 @@ notebooks: .venv/installed-dev
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && $(CHECK) PREFNB_CACHE="$$cache" nbdev-test --n-workers 2
 
 pytest: .venv/installed-dev
-	$(CHECK) pytest -q --numprocesses 2 --dist loadfile --durations 10
+	$(CHECK) pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 export: .venv/installed-dev  ## Write prefnb/ from nbs/, and the table of settings from prefnb/
 	$(BIN)/nbdev-export

@@ -19,3 +19,9 @@ def no_idle_ranks():
     yield
     if "ranks" in sys.modules:
         sys.modules["ranks"].close_ranks()
+
+
+def pytest_collection_modifyitems(items):
+    """Run the slow files first, so that no worker is left with one at the end."""
+    slow = ("recipes", "launching", "cli", "engines", "model_parallel", "presets", "repository", "choice", "resume")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)

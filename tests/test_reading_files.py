@@ -19,7 +19,7 @@ import pyarrow.parquet
 import pytest
 from xopen import xopen
 
-from prefnb.data import sources
+from prefnb.data import files
 from prefnb.data.config import DataConfig
 from prefnb.data.loading import convert, iter_examples, load_examples, read_rows, splits_of
 from prefnb.data.preparing import prepare
@@ -221,7 +221,7 @@ def test_joined_tables_follow_each_header(header, save):
 def test_a_late_quotation_mark_in_a_tsv_joins_no_rows(save, monkeypatch):
     path = save("a.tsv", "prompt\tcompletion\n" + "q\ta\n" * 300 + 'q\t"Hi\nq\ta\nq\tit is 5"\n')
     assert len(load_examples(path)) == 303
-    monkeypatch.setattr(sources, "SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1000)
     with pytest.raises(DataError, match="line 302: these are 3 rows"):
         load_examples(path)
 
@@ -236,8 +236,8 @@ def test_every_json_that_pandas_writes(orient, save):
 
 @pytest.mark.parametrize("form", ["{}", '{{"version": 1, "data": {}}}'])
 def test_json_larger_than_a_row_may_be_is_streamed(form, save, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 1000)
-    monkeypatch.setattr(sources, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 200)
     for indent in (None, 1):
         text = form.format(json.dumps(PAIRS * 20, indent=indent))
         assert texts(load_examples(save("a.json", text))) == PAIRS * 20
@@ -321,7 +321,7 @@ def test_a_class_label_means_what_its_name_says(tmp_path):
 
 @pytest.mark.parametrize("start", [b'{"text": "a"}\n{"text": "', b'[{"text": "a"},\n{"text": "', b"text\n"])
 def test_a_huge_row_is_refused_before_it_is_unpacked(start, save, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 8 << 20)
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 8 << 20)
     # Ten gigabytes, and then damage: reading to the end would give another error.
     bomb = gzip.compress(start) + gzip.compress(b"x" * (1 << 22)) * 2500 + b"not a gzip"
     with pytest.raises(DataError, match=r"(line|row) 2: the row is over 64 MiB"):
@@ -350,8 +350,8 @@ def test_nesting_is_limited_in_every_source(save):
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "array.jsonl", "rows.csv"])
 def test_reading_streams(name, save, monkeypatch):
-    monkeypatch.setattr(sources, "SAMPLE_BYTES", 1 << 14)
-    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 1 << 16)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1 << 14)
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 1 << 16)
     load_examples(save(name, WRITERS[name](PAIRS * 500)))  # imports are not counted
     path = save(name, WRITERS[name]([{"text": f"{number} " + "word " * 400} for number in range(2500)]))
     tracemalloc.start()

@@ -44,6 +44,10 @@ def _on_day(template: object, day: datetime) -> Any:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(day.strftime(call[2])), template)
 
 # %% ../../nbs/data/09_chat.ipynb #c09
+def _broken(marker: re.Match[str]) -> str:
+    return marker[0][0] + BREAK + marker[0][1:]
+
+
 class ChatTemplate:
     """Messages to text, and what probing tells about the template that does it."""
 
@@ -84,7 +88,7 @@ class ChatTemplate:
     def as_text(self, value: Any) -> Any:
         """`value` with a `BREAK` in each turn marker that is typed in it, at any depth."""
         if isinstance(value, str):
-            return self._markers.sub(lambda marker: marker[0][0] + BREAK + marker[0][1:], value)
+            return self._markers.sub(_broken, value)
         if isinstance(value, dict):
             return {self.as_text(key): self.as_text(item) for key, item in value.items()}
         return [self.as_text(item) for item in value] if isinstance(value, list) else value
@@ -275,8 +279,10 @@ class MessageAdapter:
         if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
             messages = _with_ids(messages) if self._tool_form.needs_ids else messages
             messages = [self._call(message, findings) if message.get("tool_calls") else message for message in messages]
-        adapted = _moved_to_user(messages, self._is_dropped)
-        findings["said_by_user"] |= adapted != messages
+        adapted = messages
+        if any(map(self._is_dropped, count(), messages)):
+            adapted = _moved_to_user(messages, self._is_dropped)
+            findings["said_by_user"] |= adapted != messages
         as_text: list[Message] = self.template.as_text(adapted)
         findings["marker"] |= as_text != adapted
         return as_text
@@ -383,7 +389,8 @@ def _split_reasoning(message: Message) -> tuple[str, Message]:
 
 
 def _block_at_end(prompt: str) -> re.Match[str]:
-    return next(_BLOCK_AT_END.finditer(prompt, max(len(prompt) - 64, 0)))
+    reach = 64 if prompt[-64:].rstrip().endswith((">", "]", "thought")) else 0
+    return next(_BLOCK_AT_END.finditer(prompt, max(len(prompt) - reach, 0)))
 
 
 def _after_prompt(prompt: str, written: str, reasoning: str = "", form: str = "") -> str:

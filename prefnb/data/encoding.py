@@ -92,11 +92,13 @@ class ChunkedEncoder:
         self.tokenizer, self.role = tokenizer, role  # "text_target" for what a decoder writes
         self._last: dict[tuple[str, str], Ids] = {}  # of the last long text: a prompt comes again with each answer
         special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._before_special = re.compile(rf"(?s)\A.*(?={special.pattern})")
+        self._before_special = re.compile(rf"(?s).*(?={special.pattern})")
         self._context: tuple[str, list[int]] = "", []  # the last one, with its ids
 
     def __call__(self, text: str, after: str = "") -> Ids:
         """The ids of `text` where it follows `after`, whose own ids stay as they are."""
+        if len(text) <= _CHUNK and BREAK not in text:
+            return np.array(self._continuation(after, text), np.int32)
         chunks = []
         for number, part in enumerate(text.split(BREAK)):
             for start, stop in pairwise([0, *self._cuts(part), len(part)]):
@@ -126,10 +128,14 @@ class ChunkedEncoder:
 
     def _ids_after(self, context: str, text: str) -> list[int] | None:
         """The ids of `text` behind `context`, or None if a token would span both."""
-        context = self._before_special.sub("", context[-_CONTEXT:].rpartition(BREAK)[2], count=1)
-        if context and context != self._context[0]:
+        if not context:
+            return self._ids(text)
+        context = context[-_CONTEXT:].rpartition(BREAK)[2]
+        before = self._before_special.match(context)
+        context = context[before.end() :] if before else context
+        if context != self._context[0]:
             self._context = context, self._ids(context)
-        own, both = self._context[1] if context else [], self._ids(context + text)
+        own, both = self._context[1], self._ids(context + text)
         return both[len(own) :] if both[: len(own)] == own else None
 
     def _ids(self, text: str) -> list[int]:

@@ -430,7 +430,9 @@ def as_system(value: object) -> str:
 
 def as_content(value: object) -> Content:
     """A prompt or an answer: text or messages."""
-    return as_messages(value) if isinstance(value, (list, dict)) else as_text(value)
+    if type(value) is str and len(value) <= MAX_ROW_BYTES and not is_damaged(value):  # the usual case, kept quick
+        return value
+    return as_messages(value) if isinstance(value, list | dict) else as_text(value)
 
 
 def cell_as_content(value: object) -> Content:

@@ -55,10 +55,15 @@ Rows = Iterator[Row | DataError]
 
 def is_too_deep(value: object) -> bool:
     """Whether lists and dicts lie more than `MAX_DEPTH` inside one another. Walks by level, so it needs no stack."""
-    level = [value] if isinstance(value, dict | list | tuple) else []
+    kinds = dict, list, tuple
+    level = {0: value} if isinstance(value, kinds) else {}
     for _ in range(MAX_DEPTH):
-        inside = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = list({id(child): child for child in inside if isinstance(child, (dict, list, tuple))}.values())
+        level = {
+            id(child): child
+            for node in level.values()
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, kinds)
+        }
         if not level:
             return False
     return True
@@ -205,7 +210,8 @@ def as_fields(value: object) -> object:
 
 def _row(value: object, written: str, origin: str) -> Row | DataError:
     """The row for a decoded `value`, given the text it was `written` as."""
-    if written.count("{") + written.count("[") > MAX_DEPTH and is_too_deep(value):  # counting spares most rows the walk
+    is_nested = "[" in written or written.find("{", 1) > 0  # looking and counting spare most rows the walk
+    if is_nested and written.count("{") + written.count("[") > MAX_DEPTH and is_too_deep(value):
         return DataError(f"{origin}: {TOO_DEEP}.")
     fields = value if isinstance(value, dict) else as_fields(value)
     if not isinstance(fields, dict):
@@ -274,23 +280,28 @@ class _LargeJson:
     def __init__(self, start: str, text: TextIO, name: str) -> None:
         wrapped = _WRAPPED.match(start)
         self.prefix = f"{wrapped[1]}.item" if wrapped else "item" if re.match(r"\s*\[", start) else ""
-        self.sources, self.name = [io.StringIO(start), text], name
-        self.row, self.size = 1, 0
+        self.start, self.position, self.text, self.name = start, 0, text, name
+        self.row, self.size = 1, 0  # the row that is being read, and about how much of it has been
 
     def read(self, size: int) -> bytes:
         if self.size > MAX_ROW_BYTES:
             raise DataError(f"{self.name}, row {self.row}: {TOO_LARGE}. If it holds many rows, save them as JSONL.")
-        piece = self.sources[0].read(size) or self.sources[1].read(size)
-        self.size += len(piece)
+        size = size and max(size, min(self.size, SAMPLE_BYTES))  # a long string is parsed anew with each piece
+        piece = self.start[self.position : self.position + size] or self.text.read(size)
+        self.position, self.size = self.position + len(piece), self.size + len(piece)
         return piece.encode()
 
     def __iter__(self) -> Rows:
         import ijson
 
+        piece = min(SAMPLE_BYTES, 1 << 16)
         try:
-            for value in ijson.items(self, self.prefix, use_float=True, multiple_values=True, buf_size=SAMPLE_BYTES):
+            for value in ijson.items(self, self.prefix, use_float=True, multiple_values=True, buf_size=piece):
                 origin = f"{self.name}, row {self.row}"
-                yield DataError(f"{origin}: {TOO_DEEP}.") if is_too_deep(value) else _row(value, repr(value), origin)
+                if is_too_deep(value):
+                    yield DataError(f"{origin}: {TOO_DEEP}.")
+                else:
+                    yield Row(value, origin) if isinstance(value, dict) else _row(value, repr(value), origin)
                 self.row, self.size = self.row + 1, 0
         except ijson.JSONError as error:
             raise DataError(f"{self.name}, row {self.row}: not valid JSON, or cut short ({error!s:.80}).") from None

@@ -98,8 +98,9 @@ def _is_blank(content: Content) -> bool:
 def _oddity(example: Example) -> str | None:
     """What is legal and yet suspect about an example, if anything."""
     prompt, answers = example.prompt, example.answers
-    if any(map(_is_blank, answers)):
-        return "an empty answer"
+    for answer in answers:
+        if _is_blank(answer):
+            return "an empty answer"
     if example.kind not in ("text", "conversation") and _is_blank(prompt):
         return 'an empty prompt (if a column holds it, say so: columns={"prompt": ...})'
     may_repeat = isinstance(prompt, str) and len(prompt) > 20 and answers and answers[0][: len(prompt)] == prompt

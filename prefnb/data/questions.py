@@ -44,6 +44,11 @@ def _texts(example: Example, implicit: bool) -> list[str]:
     return [" ".join(told + asked) if asked else str(chat), " ".join(asked), *opening]
 
 
+def _spaced(text: str) -> str:
+    """`text` with single spaces. Splitting is the quicker way, but takes much memory for a huge text."""
+    return " ".join(text.split()) if len(text) < 10_000 else re.sub(r"\s{2,}|[^\S ]", " ", text).strip()
+
+
 class Questions:
     """The keys of rows, gathered one row at a time."""
 
@@ -52,7 +57,7 @@ class Questions:
 
     def add(self, example: Example, layout: str = "") -> None:
         texts = _texts(example, layout == IMPLICIT)
-        spelled = (re.sub(r"\s{2,}|[^\S ]", " ", text).strip().casefold() for text in texts)
+        spelled = (_spaced(text).casefold() for text in dict.fromkeys(texts))
         for at, text in enumerate(dict.fromkeys(spelled)):
             digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
             self._numbers.extend([self.rows, int.from_bytes(digest, "little", signed=True), at == 0])

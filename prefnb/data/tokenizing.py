@@ -318,7 +318,7 @@ def _texts(content: Content) -> Iterator[str]:
 def _oddities(encoder: TextEncoder, example: Example, tokens: Tokenized, was_cut: bool) -> dict[str, int]:
     """The findings about a row that is kept as it is."""
     written = [*_texts(example.prompt), *(encoder.without_end(text) for one in example.answers for text in _texts(one))]
-    written += [str(example.tools), str(example.variables)]
+    written += [str(each) for each in (example.tools, example.variables) if each]
     distinct, is_chat = {answer.tobytes() for answer in tokens.answers}, isinstance(example.prompt, list)
     should_end = is_chat and encoder.config.add_eos and not was_cut
     prompt = example.prompt
@@ -329,7 +329,7 @@ def _oddities(encoder: TextEncoder, example: Example, tokens: Tokenized, was_cut
     return {
         "chat": is_chat,
         "plain": is_bare_text and bool(encoder.tokenizer.chat_template),
-        "special": any(encoder.any_special.search(text) for text in written),
+        "special": any(map(encoder.any_special.search, written)),
         "identical": len(distinct) < len(tokens.answers) or any(winner == loser for winner, loser in example.pairs),
         "unknown": has_unknown,
         "unended": should_end and any(encoder.special_ids.isdisjoint(ids[-3:].tolist()) for ids in tokens.answers),
@@ -378,7 +378,9 @@ class ExampleTokenizer:
             uncut = self.uncut.whole_chat(example) if whole_chat else self.uncut(example, self.findings, reach)
             if self.everything and self.slices and uncut.answers and not room:
                 uncut = _score_everything(uncut)  # a slice may then keep nothing but the prompt
-            tokens = self._fit(example, replace(uncut, pairs=example.pairs, pair_columns=example.pair_columns), room)
+            if example.pairs or example.pair_columns:
+                uncut = replace(uncut, pairs=example.pairs, pair_columns=example.pair_columns)
+            tokens = self._fit(example, uncut, room)
         except (DataError, ConfigError) as error:
             raise type(error)(f"{example.origin or f'row {row}'}: {error}") from None
         self.findings.update(_oddities(self.uncut.encoder, example, tokens, was_cut=bool(self.findings["cut_answer"])))

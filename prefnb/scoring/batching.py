@@ -184,7 +184,8 @@ def plan(
     else:
         pieces.sort(key=lambda piece: len(piece.example.prompt) + max(map(len, piece.example.answers), default=0))
 
-    worthwhile = max(16, micro_batch_tokens // 8)  # about what one more call of the model costs
+    # About what one more call of the model costs. However few its tokens, it goes through every weight and gradient.
+    worthwhile = max(16, micro_batch_tokens // 8, min(micro_batch_tokens // 4, 256))
     groups: list[list[_Piece]] = []
     for _, alike in groupby(pieces, key=lambda piece: piece.example.prompt.tobytes()):
         group = list(alike)

@@ -146,7 +146,7 @@ class ChunkedEncoder:
 
     @cached_property
     def _backend(self) -> "tokenizers.Tokenizer | None":
-        """The Rust tokenizer, if transformers would only hand the text on. Called directly, it takes half the time."""
+        """The Rust tokenizer, if transformers would only hand the text on. Calling it directly is quicker."""
         from transformers import TokenizersBackend
 
         tokenizer = self.tokenizer

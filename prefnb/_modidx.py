@@ -2832,6 +2832,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'prefnb.running.kernel._Manager': ('running/kernel.html#_manager', 'prefnb/running/kernel.py'),
                                        'prefnb.running.kernel._Manager.kernel_spec': ( 'running/kernel.html#_manager.kernel_spec',
                                                                                        'prefnb/running/kernel.py'),
+                                       'prefnb.running.kernel._Manager.shutdown_kernel': ( 'running/kernel.html#_manager.shutdown_kernel',
+                                                                                           'prefnb/running/kernel.py'),
                                        'prefnb.running.kernel._Manager.start_kernel': ( 'running/kernel.html#_manager.start_kernel',
                                                                                         'prefnb/running/kernel.py'),
                                        'prefnb.running.kernel._write': ('running/kernel.html#_write', 'prefnb/running/kernel.py')},

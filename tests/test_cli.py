@@ -88,6 +88,38 @@ os.kill(os.getpid(), 9)
     assert "Give it again" in capsys.readouterr().err
 
 
+def test_a_kernel_ends_as_a_script_does(caplog):
+    cell = """
+import atexit, pathlib, threading, time
+def note(what):
+    with open("ending", "a") as file:
+        print(what, file=file)
+def upload():
+    threading.main_thread().join()
+    time.sleep(3)
+    note("thread")
+threading.Thread(target=upload).start()
+atexit.register(note, "hook")
+
+kernel = get_ipython().kernel
+shut_down = kernel.control_handlers["shutdown_request"]
+async def slowly(*request):  # the control thread loses its race with the main one
+    await shut_down(*request)
+    time.sleep(0.5)
+    note(f"control, before the exit began: {threading.main_thread().is_alive()}")
+kernel.control_handlers["shutdown_request"] = slowly
+"""
+    write_recipe("mine.ipynb", "", cell)
+    assert "Finished" in run_here("run", "mine.ipynb") and "still at work" not in caplog.text
+    assert Path("ending").read_text().splitlines() == ["control, before the exit began: True", "thread", "hook"]
+
+
+def test_a_thread_that_never_ends_is_cut_short_with_a_notice(monkeypatch, caplog):
+    monkeypatch.setattr("prefnb.running.kernel.EXIT_SECONDS", 1)
+    write_recipe("mine.ipynb", "", "import threading; threading.Thread(target=threading.Event().wait).start()")
+    assert "Finished" in run_here("run", "mine.ipynb") and "still at work 1 s after the last cell" in caplog.text
+
+
 def test_a_stalled_terminal_delays_nothing_and_no_report_is_lost():
     class Stalled(io.StringIO):
         def write(self, text):

@@ -29,7 +29,7 @@ from papermill.engines import Engine, papermill_engines
 
 from prefnb import disk
 from prefnb.callbacks import progress
-from prefnb.errors import Interrupted, redact, secrets_in
+from prefnb.errors import Interrupted, notify, redact, secrets_in
 from prefnb.running.launching import (
     Failure,
     Failures,
@@ -51,14 +51,18 @@ die_with_parent(int(sys.argv.pop(1)), os.path.dirname(sys.argv[2]))
 os.environ.setdefault("TQDM_DELAY", "2")
 import tqdm.auto
 from ipykernel.iostream import OutStream
-from ipykernel.kernelapp import launch_new_instance
+from ipykernel.kernelapp import IPKernelApp
 class Stream(OutStream):
     def __init__(self, session, thread, name, **options):
         super().__init__(session, thread, name, **options, watchfd=name == "stdout")
     def fileno(self):
         return 1 if self.name == "stdout" else 2
-launch_new_instance()
+IPKernelApp.launch_instance()
+control = IPKernelApp.instance().control_thread
+control.stop()
+control.join()
 """
+EXIT_SECONDS = 60
 
 
 class _Manager(AsyncKernelManager):
@@ -78,6 +82,13 @@ class _Manager(AsyncKernelManager):
         with open(Path(self.connection_file).with_name("stderr"), "wb") as log:
             await super().start_kernel(env=env, independent=True, stdout=subprocess.DEVNULL, stderr=log, **options)
         self.process = getattr(self.provisioner, "process", None)
+
+    async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
+        self.shutdown_wait_time = 2 * EXIT_SECONDS  # SIGTERM comes after half of this, and SIGKILL at its end
+        deadline = time.monotonic() + EXIT_SECONDS
+        await super().shutdown_kernel(now, restart)
+        if time.monotonic() > deadline:
+            notify(f"A thread or an exit hook was still at work {EXIT_SECONDS} s after the last cell, and was ended.")
 
 # %% ../../nbs/running/05_kernel.ipynb #c07
 class Execution:

@@ -37,7 +37,7 @@ def _without_repeats(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 class _Loader(yaml.BaseLoader):
     depth = values = 0
 
-    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: type, value: object, implicit: Any) -> str:
         return "unquoted" if kind is yaml.ScalarNode and implicit[0] else ""
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:

@@ -160,6 +160,7 @@ TORN = [PAIRS[0], PAIRS[1] | {"rejected": None}]
         ("a.jsonl.gz", gzip.compress(jsonl(PAIRS).encode(), mtime=0)[:-12], "cut short"),
         ("a.xlsx", b"PK\x03\x04", "Excel"),
         ("a.jsonl", "<!DOCTYPE html>", "web page"),
+        ("a.yml", "- prompt: Hi, you\n  completion: One, two\n", "is YAML"),
         ("a.parquet", b"PAR1 and no more", "damaged or cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",

@@ -747,6 +747,8 @@ def _text_rows(text: TextIO, start: str, name: str, known: Collection[str]) -> R
         return _json_rows(text, start, name, known)
     if named_json and start.strip():
         raise DataError(f"{name}, line 1: not valid JSON. The file starts with {start.strip()[:30]!r}.")
+    if re.search(rf"\.ya?ml{COMPRESSED}", name.lower()):
+        raise DataError(f"{name} is YAML, which is read for settings and templates only. Save the rows as JSONL.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = _first_lines(start)
     header = _find_header(lines, known, "\t" if ".tsv" in name.lower() else ",")

@@ -1466,6 +1466,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'prefnb/distributed/zero.py'),
                                          'prefnb.distributed.zero.ZeroEngine._shard': ( 'distributed/zero.html#zeroengine._shard',
                                                                                         'prefnb/distributed/zero.py'),
+                                         'prefnb.distributed.zero.ZeroEngine._sharded_linear': ( 'distributed/zero.html#zeroengine._sharded_linear',
+                                                                                                 'prefnb/distributed/zero.py'),
                                          'prefnb.distributed.zero.ZeroEngine._start': ( 'distributed/zero.html#zeroengine._start',
                                                                                         'prefnb/distributed/zero.py'),
                                          'prefnb.distributed.zero.ZeroEngine._step': ( 'distributed/zero.html#zeroengine._step',

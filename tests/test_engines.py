@@ -266,6 +266,20 @@ def test_one_model_passes_from_trainer_to_trainer(strategy, tmp_path):
         assert_same(ours, sft_then_dpo(tmp_path / "alone", "auto"))
 
 
+def linear_inside_and_after(model, folder):
+    trainer, inside = make("DPO", model, folder, strategy="zero3", gradient_checkpointing=True), set()
+    norm = trainer.model.model.layers[0].input_layernorm
+    norm.register_forward_pre_hook(lambda *_: inside.add(torch.nn.functional.linear.__name__))
+    trainer.train()
+    return inside, torch.nn.functional.linear.__name__
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_zero3_replaces_torchs_linear_for_its_own_passes_alone(by_name, models, tmp_path):
+    model = models["tied"] if by_name else tiny_model()
+    assert on_ranks(2, linear_inside_and_after, model, tmp_path) == [({"zero3_linear_wrap"}, "linear")] * 2
+
+
 def budget_with_free_memory(by_rank, folder):
     with mock.patch.object(devices, "free_memory", return_value=by_rank[ranks.rank()]):
         trainer = make("SFT", tiny_model(), folder, micro_batch_tokens=None, max_steps=1, save_steps=None)

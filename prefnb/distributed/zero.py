@@ -12,7 +12,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import cached_property, partial
 from io import StringIO
 from types import ModuleType
@@ -151,8 +151,14 @@ class ZeroEngine(Engine):
     def _backward(self, batches: Sequence[MicroBatch], loss: Loss) -> None:
         for batch in batches:
             self.deepspeed.set_gradient_accumulation_boundary(batch is batches[-1])
-            values = self.deepspeed(partial(self.scorer, batch.examples, batch.inputs))
-            self.deepspeed.backward(loss(batch, values), scale_wrt_gas=False)
+            with self._sharded_linear():
+                values = self.deepspeed(partial(self.scorer, batch.examples, batch.inputs))
+                self.deepspeed.backward(loss(batch, values), scale_wrt_gas=False)
+
+    def _sharded_linear(self) -> AbstractContextManager[None]:
+        """A context in which, under stage 3, a linear layer keeps no whole weight for its backward pass."""
+        linear = self.library.runtime.zero.linear.zero3_linear_wrap
+        return patched([(nn.functional, "linear", linear)] if self.shards_model else [])
 
     def gradient_norm(self) -> Tensor:
         return torch.zeros((), device=self.device)  # DeepSpeed takes it within its step
@@ -180,7 +186,8 @@ class ZeroEngine(Engine):
 
     @torch.no_grad()
     def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        return [self.deepspeed(partial(self.scorer, batch.examples, batch.inputs)) for batch in batches]
+        with self._sharded_linear():
+            return [self.deepspeed(partial(self.scorer, batch.examples, batch.inputs)) for batch in batches]
 
     # Starting and ending
 
@@ -243,7 +250,7 @@ class ZeroEngine(Engine):
 
         self.scorer.head = head = _HeadInRoot(self.model)
         engine._forward_prologue((), {})
-        with self._as_in_training(), root.autocast(), patched([(head, "run", run)]):
+        with self._as_in_training(), self._sharded_linear(), root.autocast(), patched([(head, "run", run)]):
             self.scorer.check(probe)
         engine._forward_epilogue()
         getattr(engine.optimizer, "parameter_offload", engine.optimizer).release_backward_leftovers()

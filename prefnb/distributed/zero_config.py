@@ -174,6 +174,7 @@ def deepspeed_config(args: DeviceConfig, *, say: bool = False) -> dict[str, Any]
         config["bf16"]["check_grad_overflow"] = True
     for bucket in ("reduce_bucket_size", "allgather_bucket_size"):  # its own default is 2 GB each
         config["zero_optimization"].setdefault(bucket, 50_000_000)
+    config["zero_optimization"]["memory_efficient_linear"] = False  # the engine turns it on, for its own passes alone
     return config | {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,

@@ -1350,6 +1350,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'prefnb.distributed.ranks.Grid': ('distributed/ranks.html#grid', 'prefnb/distributed/ranks.py'),
                                           'prefnb.distributed.ranks._cpu_group': ( 'distributed/ranks.html#_cpu_group',
                                                                                    'prefnb/distributed/ranks.py'),
+                                          'prefnb.distributed.ranks._end_cpu_groups': ( 'distributed/ranks.html#_end_cpu_groups',
+                                                                                        'prefnb/distributed/ranks.py'),
                                           'prefnb.distributed.ranks._grid': ('distributed/ranks.html#_grid', 'prefnb/distributed/ranks.py'),
                                           'prefnb.distributed.ranks.from_all': ( 'distributed/ranks.html#from_all',
                                                                                  'prefnb/distributed/ranks.py'),

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -86,6 +88,28 @@ def test_two_launchers_train_together_as_two_machines(tmp_path, train, alone):
         assert "step 1/" not in second.ends_with(0)
     assert [path.name for path in (tmp_path / "runs/dpo").glob("*.ipynb")] == ["dpo.ipynb"]
     assert_same_as_one_process(tmp_path / "runs/dpo", alone)
+
+
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group()"])
+def test_the_threads_of_the_cpu_group_end_before_the_interpreter_does(ending):
+    script = """
+import atexit, time, psutil, torch, torch.distributed as dist
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+@atexit.register  # before prefnb's hook, so it runs after it
+def report():
+    deadline = time.monotonic() + 10  # the system lists a joined thread a moment longer
+    while started & threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print(bool(started), len(started & threads()))
+from prefnb.distributed import ranks
+ranks.join(torch.device("cpu"), even_alone=True)
+before = threads()
+dist.all_reduce(torch.ones(1), group=ranks._cpu_group())
+started = threads() - before
+"""
+    done = subprocess.run([sys.executable, "-c", script + ending], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "True 0\n"), done.stderr
 
 
 def test_only_loopback_listens_and_the_first_failure_ends_a_deaf_rank(tmp_path):

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/distributed/01_ranks.ipynb #c02
+import atexit
 import functools
 import logging
 import os
@@ -55,18 +56,28 @@ def join(device: torch.device, *, even_alone: bool = False) -> None:
         logging.getLogger("prefnb").setLevel(logging.ERROR)
 
 # %% ../../nbs/distributed/01_ranks.ipynb #c07
-@functools.cache
-def _cpu_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    patience = timedelta(hours=12)  # ranks wait for the main one while it saves or reads; the launcher notices deaths
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=patience)
-    return group
+_CPU_GROUPS: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}  # by the world that each was made in
+
+
+def _cpu_group() -> dist.ProcessGroup:
+    if dist.group.WORLD not in _CPU_GROUPS:
+        patience = timedelta(hours=12)  # for the main rank while it saves or reads; the launcher notices deaths
+        _CPU_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=patience)
+    return _CPU_GROUPS[dist.group.WORLD]
+
+
+@atexit.register
+def _end_cpu_groups() -> None:
+    if dist.group.WORLD in _CPU_GROUPS:
+        dist.destroy_process_group(_cpu_group())
+    _CPU_GROUPS.clear()  # a group's threads are joined only when the last reference to it goes
 
 
 def from_all(value: T) -> list[T]:
     """Every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
+        dist.all_gather_object(values, value, group=_cpu_group())
     return values
 
 
@@ -81,7 +92,7 @@ def from_main(work: Callable[[], T]) -> T:
         except Exception as error:
             box[1] = error
     failure = box[1]  # with its traceback, which is not sent
-    dist.broadcast_object_list(box, src=0, group=_cpu_group(dist.group.WORLD))
+    dist.broadcast_object_list(box, src=0, group=_cpu_group())
     if box[1] is not None:
         raise failure or box[1]
     result: T = box[0]
@@ -91,7 +102,7 @@ def from_main(work: Callable[[], T]) -> T:
 def summed(values: Tensor) -> Tensor:
     """The sum over all ranks, made in place. For a tensor on an accelerator, the host does not wait."""
     if world_size() > 1:
-        dist.all_reduce(values, group=_cpu_group(dist.group.WORLD) if values.is_cpu else None)
+        dist.all_reduce(values, group=_cpu_group() if values.is_cpu else None)
     return values
 
 # %% ../../nbs/distributed/01_ranks.ipynb #c12
